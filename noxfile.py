@@ -52,7 +52,7 @@ def fast(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Two ranks with a recompile, a slow rank and an input stall, and their report."""
     session.install(TORCH, "numpy", ".")
-    session.run("python", "examples/demo.py")
+    session.run("python", "examples/demo.py", *session.posargs)
 
 
 @nox.session

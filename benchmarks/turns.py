@@ -62,13 +62,15 @@ def _round(plain, other, turns):
     return tuple(map(statistics.mean, zip(*steady, strict=True)))
 
 
-def interleaved(make_work, setting, samples=6, turns=60, ranks=1, can_be_undone=True):
+def interleaved(make_work, setting, samples=6, turns=60, ranks=1, can_be_undone=True, repeats=None):
     """Pairs of seconds for one call: of `make_work()`, and of what `setting(work)` yields.
 
     Each process has a small bias of its own, so a sample is two rounds with the roles swapped.
+    With `repeats`, the calls in one turn, this process runs no work, so its forks may use CUDA.
     """
-    repeats = 1
-    if ranks == 1:
+    if repeats is None and ranks > 1:
+        repeats = 1
+    elif repeats is None:
         work = make_work()
         seconds(work, 10)
         repeats = max(1, int(TURN / seconds(work, 10)))

@@ -1,4 +1,7 @@
-"""Two ranks on the CPU with three troubles, and the report that finds them. It needs no backend."""
+"""Two ranks with three troubles, and the report that finds them. It needs no backend.
+
+It runs on the CPU. With the argument `cuda`, both ranks share the first GPU.
+"""
 
 import os
 import sys
@@ -37,14 +40,14 @@ class Net(torch.nn.Module):
         return self.output(self.hidden(x).relu())
 
 
-def train(rank: int, meeting_place: str) -> None:
+def train(rank: int, meeting_place: str, device: str) -> None:
     torch_otel.instrument(service_name="demo", output_dir="torch-otel-runs")
     store = distributed.FileStore(meeting_place, RANKS)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
-    model = DistributedDataParallel(torch.compile(Net(), backend="aot_eager"))
+    model = DistributedDataParallel(torch.compile(Net().to(device), backend="aot_eager"))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in DataLoader(Batches(), batch_size=None):
-        loss = model(batch).square().mean()
+        loss = model(batch.to(device)).square().mean()
         time.sleep(0.06 if rank == 1 else 0.04)  # in place of a GPU's work; rank 1's is throttled
         loss.backward()
         optimizer.step()
@@ -55,6 +58,7 @@ def train(rank: int, meeting_place: str) -> None:
 if __name__ == "__main__":
     print("Training on two ranks; the first run also builds the native tap.", file=sys.stderr)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    device = sys.argv[1] if sys.argv[1:] else "cpu"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(train, (f"{folder}/store",), RANKS)
+        torch.multiprocessing.spawn(train, (f"{folder}/store", device), RANKS)
     sys.exit(torch_otel_command(["report", "torch-otel-runs"]))
