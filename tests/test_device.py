@@ -214,7 +214,8 @@ def test_a_device_tensor_as_an_attribute_causes_no_synchronisation(jobs, device)
 
 def test_a_skipped_graph_has_its_reason_and_the_fix_removes_it(jobs, device):
     jobs.run("device/skipped_graphs.py")
-    compiles = {span["code.function.name"]: span for span in jobs.spans.named("torch.compile")}
+    forward = jobs.spans.having("torch.compile.kind", "forward")  # CUDA has recordings too
+    compiles = {span["code.function.name"]: span for span in forward}
     for name, reason in (("mutates", "mutated inputs"), ("on_cpu", "cpu device")):
         assert f"due to {reason}" in compiles[name]["torch.cuda_graph.skip_reason"]
         assert reason not in compiles[f"{name}_fixed"].get("torch.cuda_graph.skip_reason", "")

@@ -11,7 +11,7 @@ from typing import Any
 
 from . import children, journal, records
 from .descriptors import OwnedFile, move_high, warn
-from .host_signals import suppress
+from .host_signals import reraise_if_from_handler, suppress
 from .journal import LIMIT, ROUTINE_LIMIT, Journal, Kind, encode_frame
 from .records import LOGS, TRACES, Attributes, LogRecord, Points, SpanRecord
 from .settings import LONGEST_STAY, CourierConfig, CourierSetup
@@ -35,8 +35,8 @@ class CourierClient:
     A *worker* is a process that feeds its parent's courier and starts none: a forked child, or
     one that is given the parent's journal as `shared`.
 
-    `watcher` names a class ("module:name") that the courier builds with `watcher_descriptor`; see
-    the `Watcher` protocol. That descriptor is the client's from then on, and `close` closes it.
+    `watcher` names a class ("module:name") that the courier builds with `watcher_descriptor` and
+    the job's pid; see the `Watcher` protocol. That descriptor is the client's from then on, and `close` closes it.
     """
 
     def __init__(
@@ -73,7 +73,12 @@ class CourierClient:
             if watcher_descriptor is not None:
                 self._watched = OwnedFile(watcher_descriptor)
                 self._files.append(self._watched)
-            self._start()
+            try:
+                self._start()
+            except OSError:
+                reraise_if_from_handler()
+                self._stop()
+                raise
         _clients.add(self)
         self._send(Kind.RESOURCE, resource, 2 * LIMIT)
 
@@ -256,9 +261,9 @@ class CourierClient:
         reading, self._exit_pipe = (OwnedFile(move_high(end)) for end in os.pipe())
         try:
             os.pwrite(setup_file.descriptor, setup, 0)
-            self._process = children.spawn(
+            self._process = children.spawn_detached(
                 children.module_command(
-                    "torch_otel_exporters.courier.main", str(setup_file.descriptor)
+                    "torch_otel_exporters.courier.main", str(setup_file.descriptor), str(self._pid)
                 ),
                 stdin=reading.descriptor,
                 pass_fds=[file.descriptor for file in (setup_file, *self._files)],
@@ -273,9 +278,9 @@ class CourierClient:
         self._silent = 0
         self._restarts += 1
         if self._restarts <= MAX_RESTARTS:
-            # The new courier repeats the old one's task. A status of 0 may mean that the program
-            # collected the process long ago, and that its number is another's by now.
-            if dead.poll():
+            # The new courier repeats the old one's task, so that must stop. A live process with
+            # the old one's number is a stranger.
+            if not children.is_alive(dead.pid):
                 with suppress(OSError):
                     os.killpg(dead.pid, signal.SIGKILL)
             with suppress(OSError):

@@ -22,6 +22,7 @@ import zlib
 from resource import RLIMIT_FSIZE, getrlimit
 from typing import Any, NamedTuple
 
+from .children import parent_pid
 from .descriptors import file_size_limit, move_high, open_files
 from .host_signals import reraise_if_from_handler, suppress
 from .shared_memory import SharedFile, memory_file
@@ -41,7 +42,7 @@ _READ_SIZE = 1 << 19
 # The header's 64-bit words. The courier writes these:
 COMMITTED = 0  # the offset before which everything is in the spool or the run folder
 SETTLED = 1  # the offset before which every endpoint has answered, as of the last flush
-LOSSES = 2  # spans and log records that couriers have dropped
+LOSSES = 2  # grows whenever a courier drops something
 HEARTBEAT = 3  # grows while the courier works
 CHECKPOINT = 4  # where the last checkpoint is in its file
 FINISHED = 5  # 1 once the courier reads no more
@@ -141,7 +142,7 @@ class Journal(SharedFile):
 
         The parent may hold others: a span processor's, which names no run, and its own parent's.
         """
-        parent, found = os.getppid(), []
+        parent, found = parent_pid(), []
         for path in open_files(parent):
             with suppress(OSError):
                 if NAME in os.readlink(path):

@@ -2,17 +2,19 @@
 
 import os
 import random
+from collections.abc import Mapping
+from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import StatusCode
 
-from . import env, folders, settings
+from . import credentials, env, folders, settings
 from .client import CourierClient
 from .descriptors import warn
 from .host_signals import reraise_if_from_handler
-from .records import Link, SpanEvent, SpanRecord
+from .records import Attributes, Link, SpanEvent, SpanRecord
 from .values import clean_attributes, clean_text
 
 
@@ -26,6 +28,9 @@ class IndependentIdGenerator(IdGenerator):
 
     def generate_trace_id(self) -> int:
         return self._source.getrandbits(128) or 1
+
+    def is_trace_id_random(self) -> bool:
+        return True
 
 
 class CourierSpanProcessor(SpanProcessor):
@@ -99,12 +104,17 @@ class CourierSpanProcessor(SpanProcessor):
             return None
 
 
+def _event_attributes(attributes: Mapping[str, Any]) -> Attributes:
+    masked = credentials.masked_values(attributes, ("exception.message", "exception.stacktrace"))
+    return clean_attributes({**attributes, **masked})
+
+
 def _to_record(span: ReadableSpan) -> SpanRecord:
     assert span.context is not None
     status = span.status
     failed = status.status_code is StatusCode.ERROR
     events = [
-        SpanEvent(clean_text(str(e.name)), int(e.timestamp), clean_attributes(e.attributes or {}))
+        SpanEvent(clean_text(str(e.name)), int(e.timestamp), _event_attributes(e.attributes or {}))
         for e in span.events
     ]
     links = [Link.to(link.context, clean_attributes(link.attributes or {})) for link in span.links]
@@ -118,7 +128,7 @@ def _to_record(span: ReadableSpan) -> SpanRecord:
         attributes=clean_attributes(span.attributes or {}),
         events=events,
         links=links,
-        error=clean_text(status.description or "") if failed else None,
+        error=clean_text(credentials.masked(status.description or "")) if failed else None,
         kind=span.kind.value + 1,
         scope=clean_text(span.instrumentation_scope.name) if span.instrumentation_scope else "",
         scope_version=clean_text(getattr(span.instrumentation_scope, "version", None) or ""),

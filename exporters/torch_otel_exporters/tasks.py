@@ -14,12 +14,13 @@ _READ_LIMIT = 1 << 19
 class Tasks:
     """A queue of commands, which its owner moves along by calling `poll`.
 
-    Without `own_session` they join this process's group, and can be killed with it.
+    In a job they are detached. Otherwise they are children in this process's group, which can be
+    killed with it, and whose failures are counted.
     """
 
-    def __init__(self, own_session: bool = True) -> None:
+    def __init__(self, is_in_job: bool = True) -> None:
         self.failures = 0
-        self._own_session = own_session
+        self._spawn = children.spawn_detached if is_in_job else children.spawn
         self._queue: collections.deque[list[str]] = collections.deque()  # the first may be running
         self._running: tuple[children.Child, OwnedFile] | None = None  # and its output
         self._partial = b""
@@ -66,8 +67,7 @@ class Tasks:
         reading, writing = map(move_high, os.pipe())
         os.set_blocking(reading, False)
         try:
-            options = {"stdout": writing, "start_new_session": self._own_session}
-            self._running = children.spawn(self._queue[0], **options), OwnedFile(reading)
+            self._running = self._spawn(self._queue[0], stdout=writing), OwnedFile(reading)
         finally:
             os.close(writing)
             if self._running is None:

@@ -42,12 +42,18 @@ def clean(value: Any, limit: int = MAX_TEXT) -> Any:
     try:
         if isinstance(value, (list, tuple, set, frozenset)):
             return _array(value, limit)
-        if getattr(value, "ndim", 0) == 1 and _on_host(value) and len(value) <= MAX_ITEMS:
+        if _is_array(value) and _on_host(value) and value.ndim == 1 and len(value) <= MAX_ITEMS:
             return _array(value.tolist(), limit)
         return _scalar(value, limit)
     except Exception:
         reraise_if_from_handler()
         return f"<{type(value).__name__}>"
+
+
+def is_builtin(value: Any) -> bool:
+    """Whether cleaning this value runs no other library's code."""
+    items = value if type(value) in (list, tuple) else (value,)
+    return all(type(item) in (str, bytes, bool, int, float, type(None)) for item in items)
 
 
 def _array(values: Any, limit: int) -> list[Any]:
@@ -61,10 +67,16 @@ def _array(values: Any, limit: int) -> list[Any]:
     return [item[:share] for item in items]
 
 
+def _is_array(value: Any) -> bool:
+    """The class is asked, because a tracer's proxy records every attribute that is read from it."""
+    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+
+
 def _on_host(array: Any) -> bool:
-    # JAX and CuPy arrays name their devices in other ways, and count as remote.
-    library = type(array).__module__.partition(".")[0]
-    return library == "numpy" or str(getattr(array, "device", "")) == "cpu"
+    """A subclass of a tensor may be fake or spread over ranks, so it is never read."""
+    kind = type(array)
+    is_plain_tensor = kind.__name__ in ("Tensor", "Parameter") and str(array.device) == "cpu"
+    return is_plain_tensor or kind.__module__.partition(".")[0] == "numpy"
 
 
 def _scalar(value: Any, limit: int, depth: int = 0) -> Any:
@@ -90,9 +102,9 @@ def _scalar(value: Any, limit: int, depth: int = 0) -> Any:
     if isinstance(value, (Mapping, list, tuple)) and depth < 3:
         return clean_text(_describe_container(value, limit, depth + 1), limit)
     kind = type(value)
-    if hasattr(value, "shape") and hasattr(value, "dtype") and depth < 4:
+    if _is_array(value) and depth < 4:
         shape = list(value.shape)
-        if math.prod(shape) == 1 and _on_host(value):
+        if _on_host(value) and math.prod(shape) == 1:
             return _scalar(value.item(), limit, 4)
         device = getattr(value, "device", "cpu")
         return f"{kind.__name__}(shape={shape}, dtype={value.dtype}, device={device})"

@@ -1,9 +1,12 @@
 """torch.compile on your OpenTelemetry traces."""
 
-from .api import compilations, flush, instrument, mark_warm, trace_handler, uninstrument
-from .compilation import CacheLookup, Compilation, GraphBreak
-from .notebook import report
-from .scopes import profile, span, step
+from torch_otel_exporters import standard_library as _standard_library
+
+with _standard_library.preferred():
+    from .api import compilations, flush, instrument, mark_warm, trace_handler, uninstrument
+    from .compilation import CacheLookup, Compilation, GraphBreak
+    from .notebook import report
+    from .scopes import profile, span, step
 
 __all__ = [
     "CacheLookup",

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch_otel_exporters import standard_library
+
 from . import safety
 from ._torch import untraced
 from .core import active
@@ -40,6 +42,7 @@ def instrument(
     span_exporter: SpanExporter | None = None,
     protocol: str | None = None,
     capture_values: bool | None = None,
+    capture_text: bool | None = None,
     span_budget: float | None = None,
     max_spans: int | None = None,
     detail_ranks: int | None = None,
@@ -63,6 +66,11 @@ def instrument(
     docs/configuration.md. A bad argument raises TypeError or ValueError. Nothing else raises.
     """
     arguments = dict(locals())
+    with _lock, standard_library.preferred():
+        _start(arguments)
+
+
+def _start(arguments: dict[str, Any]) -> None:
     from torch_otel_exporters.env import Environment, parse_flag
 
     from .adapters.installed import ADAPTERS
@@ -73,22 +81,21 @@ def instrument(
     environment = Environment()
     options = Options.resolve(arguments, environment)
     check_objects(arguments)
-    with _lock:
-        has_wishes = any(value is not None for value in arguments.values())
-        if has_wishes and _is_automatic:
-            _stop(at_exit=False)
-        if active.session is not None:
-            if has_wishes and arguments != active.session.arguments:
-                safety.say_once("already instrumented; call uninstrument() first to change options")
-            return
-        if environment.get("OTEL_SDK_DISABLED", parse_flag, False):
-            return
-        if session := safety.shielded(Session)(options, arguments, environment):
-            active.replace(session)
-            atexit.register(_stop, at_exit=True)
-            session.start(ADAPTERS)
-            if _handler_exists and (profiles := _profiles()):
-                profiles.windows.expect_handler()
+    has_wishes = any(value is not None for value in arguments.values())
+    if has_wishes and _is_automatic:
+        _stop(at_exit=False)
+    if active.session is not None:
+        if has_wishes and arguments != active.session.arguments:
+            safety.say_once("already instrumented; call uninstrument() first to change options")
+        return
+    if environment.get("OTEL_SDK_DISABLED", parse_flag, False):
+        return
+    if session := safety.shielded(Session)(options, arguments, environment):
+        active.replace(session)
+        atexit.register(_stop, at_exit=True)
+        session.start(ADAPTERS)
+        if _handler_exists and (profiles := _profiles()):
+            profiles.windows.expect_handler()
 
 
 def instrument_until_asked(**providers: Any) -> None:

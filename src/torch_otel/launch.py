@@ -8,6 +8,9 @@ from torch_otel_exporters import host_signals
 from torch_otel_exporters.folders import folder_name, private_temp_folder
 
 VARIABLE, RANK_HOLDER = "TORCH_OTEL_LAUNCH", "TORCH_OTEL_LAUNCH_RANK"
+MARKS = (
+    "TORCH_OTEL_LAUNCH_MARKS"  # for autostart/on_path/sitecustomize.py, which cannot import this
+)
 # How far a process got.
 PYTHON, LAUNCHER, DISABLED, RECORDED = "python", "launcher", "disabled", "recorded"
 # Rank, local rank and world size. Torchrun, Ray Train and Kubeflow all set the first three.
@@ -31,9 +34,12 @@ class Launch(NamedTuple):
         """A folder on the command's own host, which is there until a process has been recorded."""
         return os.path.join(private_temp_folder(), "launches", folder_name(self.name))
 
-    def mark(self, progress: str) -> None:
+
+def mark(progress: str) -> None:
+    """Tell the command how far this process got."""
+    if folder := os.environ.get(MARKS):
         with host_signals.suppress(OSError):
-            os.close(os.open(os.path.join(self.marks, progress), os.O_CREAT, 0o600))
+            os.close(os.open(os.path.join(folder, progress), os.O_CREAT, 0o600))
 
 
 def current(variables: Mapping[str, str]) -> Launch | None:
@@ -52,12 +58,18 @@ def is_one_of_several(variables: Mapping[str, str]) -> bool:
     return has_peers or "JOB_COMPLETION_INDEX" in variables
 
 
-def claim_rank() -> None:
+def claim_rank(run_id: str) -> None:
     """Programs that this one starts inherit its rank's variables, and are not that rank."""
-    if not is_helper_of_a_rank(os.environ):
-        os.environ[RANK_HOLDER] = f"{os.getpid()} {_ranks(os.environ)}"
+    os.environ[RANK_HOLDER] = f"{os.getpid()} {_ranks(os.environ)} {run_id}"
 
 
-def is_helper_of_a_rank(variables: Mapping[str, str]) -> bool:
-    pid, _, rank = variables.get(RANK_HOLDER, "").partition(" ")
-    return rank == _ranks(variables) and pid != str(os.getpid())
+def release_rank() -> None:
+    if os.environ.get(RANK_HOLDER, "").partition(" ")[0] == str(os.getpid()):
+        del os.environ[RANK_HOLDER]
+
+
+def run_of_starting_rank(variables: Mapping[str, str]) -> str | None:
+    """The run's id, if this process has only inherited the variables of a rank that started it."""
+    pid, _, rest = variables.get(RANK_HOLDER, "").partition(" ")
+    ranks, _, run_id = rest.partition(" ")
+    return run_id if ranks == _ranks(variables) and pid != str(os.getpid()) else None

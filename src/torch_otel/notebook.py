@@ -1,6 +1,6 @@
 """`torch_otel.report()`: the report on this process's run, for a terminal or a notebook."""
 
-import sys
+from torch_otel_exporters import standard_library
 
 from . import api
 
@@ -14,7 +14,8 @@ class Report(str):
         return str(self)
 
     def _repr_html_(self) -> str:
-        import html
+        with standard_library.preferred():
+            import html
 
         # A frame keeps the page's styles out of the notebook's.
         style = "width:100%;height:640px;border:0;resize:vertical"
@@ -23,9 +24,12 @@ class Report(str):
 
 def report() -> Report:
     """Flush, and report on the run folder. Raises RuntimeError if there is none to read."""
-    import subprocess
-    import tempfile
-    from pathlib import Path
+    with standard_library.preferred():
+        import subprocess
+        import tempfile
+        from pathlib import Path
+
+        from torch_otel_exporters import children
 
     folder = api.run_folder()
     if folder is None:
@@ -37,7 +41,7 @@ def report() -> Report:
     with tempfile.TemporaryDirectory() as scratch:
         page = Path(scratch, "report.html")
         command = [
-            sys.executable,
+            children.interpreter(),
             "-X",
             "utf8",
             "-m",

@@ -63,6 +63,7 @@ TIME_IN = {name: _add(f"{STEP_TIME}.{name}", "double", f"Seconds of the step {wh
 STEP_MISSING = _add("torch.step.missing_categories", "string[]", "The categories that this process cannot measure. Their time is counted as work.")
 STARTUP = _add("torch.startup", "span", "From the start of the process to its first step. Sent when that step has ended.")
 CRASH = _add("torch.crash", "span", "The exception that ended the program, where no automatic step has it.")
+EXIT = _add("torch.exit", "span", "The program ended in good order, although one of its steps had failed.")
 GPU_BUSY = _add("torch.gpu.busy", "double", "Seconds in which a kernel, copy or memset ran, from where the step before ended to this step's last GPU activity. Needs a profile.")
 GPU_IDLE = _add("torch.gpu.idle", "double", "The rest of that time, in seconds.")
 GPU_EXPOSED = _add("torch.gpu.exposed_communication", "double", "Seconds in which only communication kernels ran.")
@@ -92,8 +93,8 @@ _section("Hangs")
 STACK = _add("code.stacktrace", "string", "On the record of a step that runs long, and on its span if it never ends: its thread's Python stack, without values.")
 STACK_SOURCE = _add("torch.stall.stack_source", "string", "`py-spy`; or `in-process` or `none`, and why.")
 STALL_LOCATION = _add("torch.stall.location", "string", "`file:line` of the innermost frame in the user's own code.")
-STALL_ACTIVITY = _add("torch.stall.activity", "string", "What a rank that makes no progress is in: `collective`, `compile`, `checkpoint`, `profiler`, `input` or `other`. A last record says `over`.")
-STALLED_FOR = _add("torch.stall.duration", "double", "Seconds since it last began a step, a range or a compiled call.")
+STALL_ACTIVITY = _add("torch.stall.activity", "string", "What a rank that makes no progress is in: `collective`, `compile`, `checkpoint`, `profiler`, `input` or `other`; `busy` if it runs operators or computes, and `idle` if it waits to be given a request. A last record says `over`.")
+STALLED_FOR = _add("torch.stall.duration", "double", "Seconds since it last began a step, a range or a compiled call, or was last busy.")
 FLIGHT_RECORD = _add("torch.flight_recorder", "span", "One rank's imported dump, with a child for each collective in flight.")
 IN_FLIGHT = _add("torch.collective.in_flight", "string[]", "From torch's flight recorder, oldest first: `group#number operation sizes`. A send or a receive has no number.")
 PASSED = _add("torch.collective.passed", "string[]", "With it: `group#number` of the last collective that the rank finished in each group.")
@@ -106,7 +107,7 @@ KIND = _add("torch.compile.kind", "string", "`forward`, `backward`, `compiled_au
 OUTCOME = _add("torch.compile.outcome", "string", "`compiled`, `skipped`, `failed` or `limit_reached`.")
 RECOMPILE = _add("torch.compile.recompile", "bool", "The function had been compiled before, and no entry matched.")
 CAUSE = _add("torch.compile.cause", "string", "`shape`, `dtype`, `device`, `requires_grad`, `value`, `type`, `container`, `function_patched`, `global_state`, `aliasing`, `backend`, `shared_code`, `concurrent` or `other`.")
-CAUSE_DETAIL = _add("torch.compile.cause_detail", "string", "One line with the variable and, where known, its old and new value.")
+CAUSE_DETAIL = _add("torch.compile.cause_detail", "string", "One line with the variable and, where known, its old and new value. Text is given only by its type and length, unless `capture_text` is on.")
 CAUSE_VARIABLE = _add("torch.compile.cause_variable", "string", "The variable whose guard failed.")
 CAUSE_ENTRY = _add("torch.compile.cause_entry", "string", "The id of the cache entry that came closest to matching.")
 CAUSE_LOCATION = _add("torch.compile.cause_location", "string", "`file:line` where the variable is used.")
@@ -239,8 +240,9 @@ EVENT_LONGEST = _add("torch.gpu.longest", "double", "Seconds of the longest.")
 _section("On any span")
 INTERRUPTED = _add(records.INTERRUPTED, "bool", "The process did not live to end the span. Its status is ERROR, and it ends when the death was noticed.")
 SIGNAL = _add(records.SIGNAL, "string", "With it: the signal that killed the process, such as `SIGKILL`, if that could be read in time.")
-UNFINISHED = _add("torch_otel.unfinished", "bool", "The span was still open at `uninstrument()`, or where an imported log ends.")
+UNFINISHED = _add("torch_otel.unfinished", "bool", "The span was still open at `uninstrument()` or at a clean exit, or where an imported log ends.")
 ERROR_TYPE = _add("error.type", "string", "The exception's class, with status ERROR.")
+ERROR_LOCATION = _add("torch.error.location", "string", "With it: `file:line` of the exception's innermost frame in the user's own code.")
 THREAD = _add("thread.id", "int", "The operating system's thread id.")
 EXCEPTION = _add("exception", "event", "An exception that left a `span()` or `step()`.")
 EXCEPTION_TYPE = _add("exception.type", "string", "Its class.")
@@ -252,7 +254,8 @@ _add(records.STILL_OPEN, "span", "The same record as a child of that work, for a
 
 _section("Resource")
 SERVICE = _add("service.name", "string", "`service_name`, else the script's name.")
-INSTANCE = _add("service.instance.id", "string", "Unique to the process.")
+INSTANCE = _add("service.instance.id", "string", "Unique to the process. If you give one, each rank adds `-rankN` to it.")
+PROCESS = _add("torch_otel.process.id", "string", "Unique to the process, where you have given the one above.")
 RUN_ID = _add("torch.run.id", "string", "The same on all ranks of one launch. With an app's provider, this and the rank go on steps and compiles.")
 RANK = _add("torch.distributed.rank", "int", "The global rank.")
 LOCAL_RANK = _add("torch.distributed.local_rank", "int", "The rank on this host.")
@@ -263,7 +266,7 @@ LAUNCHER = _add("torch.run.launcher", "string", "`torchrun`, `slurm`, `openmpi`,
 JOB = _add("torch.run.job", "string", "The scheduler's id or name for the job.")
 HOST = _add("host.name", "string", "The host.")
 PID = _add("process.pid", "int", "The process.")
-POD = _add("k8s.pod.name", "string", "The pod.")
+POD = _add("k8s.pod.name", "string", "The pod: `POD_NAME`, or else the host's name if Kubernetes generated that.")
 TORCH_VERSION = _add("torch.version", "string", "Torch's version.")
 ACCELERATOR = _add("torch.accelerator", "string", "`cuda`, `xpu` or another, once the job has initialised it.")
 STEP_CLOCK = _add("torch.step.clock", "string", "With `device_time`: `device`, or `host` if steps could not be timed there.")
@@ -304,6 +307,8 @@ METRICS[DROPPED] = (records.DROP_REASON, records.DROP_SIGNAL)
 # fmt: on
 
 PRIVATE = frozenset(entry.name for section in SECTIONS.values() for entry in section if entry.private)  # fmt: skip
+# These can quote the program, so credentials are masked in them.
+QUOTING = PRIVATE | {CAUSE_DETAIL, CAUSE_VARIABLE, FIX, FAILURE_REASONS, SKIP_REASON, BREAK_TYPE}
 UNKNOWN_FUNCTION = "unknown"
 
 ON_SPANS = (RUN_ID, RANK, WORLD_SIZE)  # where an app's provider has a resource of its own

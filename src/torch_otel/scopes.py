@@ -35,7 +35,7 @@ def span(name: str, attributes: Mapping[str, Any] | None = None) -> Scope:
         raise TypeError(f'span() takes a name, as in span("load"), not {type(name).__name__}')
     if attributes is not None and not isinstance(attributes, Mapping):
         raise TypeError(f"attributes must be a mapping, not {type(attributes).__name__}")
-    new_block = Scope if untraced.is_exporting() else scope.new_block
+    new_block = Scope if untraced.is_tracing() else scope.new_block
     return new_block(scope.enter_span, (name, attributes))
 
 
@@ -44,6 +44,8 @@ def step(number: SupportsIndex | None = None) -> Scope:
     """One training step or request. Without a number, it is the one after the last."""
     if untraced.is_dynamo_compiling():
         return contextlib.nullcontext()  # type: ignore[return-value]
+    if untraced.is_tracing():  # the number may be symbolic, and reading it would fix its value
+        return Scope(scope.enter_step, number if type(number) is int else None)
     if number is not None and type(number) is not int:
         if not hasattr(number, "__index__"):
             raise TypeError(f"step() takes a whole number or nothing, not {type(number).__name__}")

@@ -19,6 +19,7 @@ import torch_otel
 
 SCENARIOS = {}
 X = torch.arange(8.0).reshape(2, 4)
+WHOLE = torch.tensor([2**24 + 1])  # which a float32 cannot hold
 
 
 def row(name):
@@ -202,11 +203,6 @@ def _(wrap, fix):
     return warming(fix, cases(wrap(lambda x: x * 2), X, X[0]))
 
 
-@row("convert")
-def _(wrap, fix):
-    return passing(fix, wrap(lambda x: (x * 2).float()), [X, X.double()])
-
-
 @row("detach")
 def _(wrap, fix):
     with torch.no_grad():
@@ -230,6 +226,11 @@ def _(wrap, fix):
     return passing(fix, wrap(lambda x: X * x), [2, 2.0])
 
 
+@row("each kind of number")
+def _(wrap, fix):
+    return warming(fix, cases(wrap(lambda scale: WHOLE * scale), 1, 1.0))
+
+
 class Lazy(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -237,7 +238,7 @@ class Lazy(torch.nn.Module):
 
     def by_kind(self, x):
         if self.kind is None:
-            self.kind = "plain"
+            self.kind = 1
         return x * 2
 
     def by_flag(self, x):

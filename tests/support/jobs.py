@@ -1,5 +1,6 @@
 """Real processes, in a folder of their own."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -88,21 +89,25 @@ class Jobs:
     def stop_all(self):
         for process in self._started:
             if process.poll() is None:
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    child.kill()
+                children = psutil.Process(process.pid).children(recursive=True)
+                for child in (*couriers_of(process.pid), *children):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
                 process.kill()
                 process.communicate(timeout=TIMEOUT)
 
 
 def couriers_of(pid):
-    found = []
-    for child in psutil.Process(pid).children(recursive=True):
-        try:
-            if "torch_otel_exporters.courier.main" in child.cmdline():
-                found.append(child)
-        except psutil.Error:
-            pass
-    return found
+    """Those of a process and of its descendants. A courier is no child; it names its job last."""
+    jobs = {str(pid)}
+    with contextlib.suppress(psutil.Error):
+        jobs |= {str(child.pid) for child in psutil.Process(pid).children(recursive=True)}
+    commands = {found: found.info["cmdline"] or [] for found in psutil.process_iter(["cmdline"])}
+    return [
+        found
+        for found, command in commands.items()
+        if "torch_otel_exporters.courier.main" in command and command[-1] in jobs
+    ]
 
 
 def our_lines(text):

@@ -52,7 +52,7 @@ def test_a_long_compile_shows_while_it_runs_and_sigterm_to_every_process(jobs, r
             and spans.total(receiver.requests, "torch.compile.active") == 1
         )
     )
-    for process in (*psutil.Process(job.pid).children(recursive=True), job):
+    for process in (*couriers_of(job.pid), job):
         process.send_signal(signal.SIGTERM)
     jobs.finish(job, -15)
     found = receiver.spans
@@ -72,9 +72,10 @@ def test_an_unsampled_step_arrives_in_its_trace_when_killed_before_the_courier_i
     assert dead.name == "torch.step rank 0" and [s.trace for s in last] == [dead.trace] * 2
 
 
-def test_a_clean_exit_interrupts_only_what_a_daemon_thread_left_open(jobs):
+def test_a_clean_exit_ends_what_a_daemon_thread_left_open_as_unfinished(jobs):
     jobs.run("watchdog/daemon_in_span.py")
-    assert interrupted(jobs.spans) == ["daemon"] and jobs.spans.one("torch.step").error is None
+    assert jobs.spans.one("daemon")["torch_otel.unfinished"] and jobs.findings() == []
+    assert interrupted(jobs.spans) == [] and jobs.spans.one("torch.step").error is None
 
 
 def test_a_collective_that_its_worker_ends_during_a_clean_exit_is_no_death(jobs):
@@ -97,7 +98,7 @@ def test_a_killed_worker_is_interrupted_and_a_surviving_one_does_not_hide_the_jo
     read_line(job.stdout)
     wait_for(lambda: interrupted(jobs.spans) == ["worker"])
     (courier,) = couriers_of(job.pid)
-    (survivor,) = set(psutil.Process(job.pid).children()) - {courier}
+    (survivor,) = psutil.Process(job.pid).children()
     job.kill()
     try:
         wait_for(lambda: not courier.is_running() or courier.status() == "zombie")

@@ -61,7 +61,7 @@ class Batcher:
         self, writer: Writer, owner: int, resource: Attributes, watcher: Watcher | None
     ) -> None:
         self.writer = writer
-        self.tasks = Tasks(own_session=False)
+        self.tasks = Tasks(is_in_job=False)
         self._owner, self._watcher = owner, watcher
         self._job = _Process(resource)
         self._processes = {owner: self._job}
@@ -179,7 +179,7 @@ class Batcher:
         elif news is not None:
             self.writer.keep_logs(resource, nothing)
         self._not_yet_spans = self._not_yet_spans if news is None else news
-        if sender and sender.wants(TRACES) and not sender.wants(LOGS):  # as with Jaeger or Tempo
+        if sender and sender.wants(TRACES) and not sender.is_taken(LOGS):  # as with Jaeger or Tempo
             told, self._not_yet_spans = self._not_yet_spans, []
             self.writer.send_spans(resource, list(map(_as_span, told)))
 

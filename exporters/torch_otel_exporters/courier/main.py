@@ -1,7 +1,7 @@
 """The courier process: reads the journal until the job ends, then delivers what is left."""
 
 import contextlib
-import ctypes
+import fcntl
 import importlib
 import os
 import select
@@ -12,9 +12,10 @@ import time
 from collections.abc import Sequence
 
 from .. import journal
-from ..children import EXIT_CODE, STOP_SIGNALS, WAKE_SIGNAL, stat_field
+from ..children import EXIT_CODE, STOP_SIGNALS, WAKE_SIGNAL, Detached, stat_field
 from ..journal import Journal, Kind
 from ..settings import LONGEST_STAY, CourierConfig, CourierSetup
+from . import abandoned_spools
 from .batcher import Batcher
 from .checkpoint import Checkpoint, CheckpointFile
 from .spool import Batch
@@ -22,7 +23,6 @@ from .writer import Writer
 
 _POLL_INTERVAL, _POLL_DURING_FLUSH = 0.05, 0.005
 _SHIP_INTERVAL = 0.5
-_PR_SET_PDEATHSIG = 1
 
 
 class JobProcess:
@@ -31,6 +31,7 @@ class JobProcess:
     def __init__(self, source: Journal, wake_ups: Sequence[int] = ()) -> None:
         """Input on the descriptors in `wake_ups` cuts a wait short."""
         self._pid, self._inode = source.header[journal.OWNER], source.inode
+        self._process = Detached(self._pid)
         self._watched, self._next_look = [0, *wake_ups], 0.0
 
     def is_alive(self, wait: float) -> bool:
@@ -44,8 +45,7 @@ class JobProcess:
                 if not self._maps_journal():
                     return False
             time.sleep(min(wait, _POLL_INTERVAL))
-        # The parent changes at the job's death even if a child of it still holds the pipe.
-        return os.getppid() == self._pid
+        return self._process.poll() is None  # a child of the job may still hold the pipe
 
     def fatal_signal(self) -> str:
         """Known only until the launcher has collected the job's exit status."""
@@ -92,6 +92,7 @@ class Loop:
                 next_points = now + self._config.metric_interval
                 self._ship_with_points()
             self._answer_flushes()
+            self._writer.show_alive(True)
             wait = 0.0 if busy else self._seconds_to_sleep(min(next_shipment, next_points))
         self._finish(job.fatal_signal())
 
@@ -124,7 +125,7 @@ class Loop:
     def _ship(self) -> None:
         self._batcher.ship_spans()
         self._checkpoints.save(Checkpoint(self._offset, self._batcher.state()))
-        self._journal.header[journal.LOSSES] = self._earlier_losses + self._writer.losses
+        self._journal.header[journal.LOSSES] = self._earlier_losses + self._writer.failures
         self._journal.commit(self._offset)
 
     def _ship_with_points(self) -> None:
@@ -147,6 +148,7 @@ class Loop:
         if self._flush_wanted and not self._batcher.tasks:
             self._flush_wanted = False
             self._ship_with_points()
+            self._writer.show_alive(True)
             self._flushes.append((self._offset, set(sender.spool.waiting() if sender else ())))
             del self._flushes[:-16]
             if sender:
@@ -155,7 +157,7 @@ class Loop:
             offset, batches = self._flushes[0]
             if sender and sender.spool.holds_any(batches):
                 return
-            self._journal.header[journal.LOSSES] = self._earlier_losses + self._writer.losses
+            self._journal.header[journal.LOSSES] = self._earlier_losses + self._writer.failures
             self._journal.header[journal.SETTLED] = offset
             del self._flushes[0]
 
@@ -173,6 +175,7 @@ class Loop:
         self._batcher.interrupt_open_spans(None, ended_at, fatal_signal)
         self._batcher.inspect(job_is_alive=False)
         self._ship_with_points()
+        self._writer.show_alive(False)
         while self._batcher.tasks and time.monotonic() - began < LONGEST_STAY:
             if not self._batcher.run_tasks():
                 time.sleep(0.01)
@@ -219,12 +222,20 @@ def _wake_on_signals() -> int:
     return reading
 
 
+def _continue_when_job_ends() -> None:
+    """Have the kernel send SIGCONT when our stdin closes, in case we have been stopped."""
+    fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def main() -> None:
+    """The arguments are the descriptor of the setup, and the job's pid."""
     # A scheduler signals every process of a job, but the courier must outlast the others.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    with contextlib.suppress(AttributeError, OSError):  # a stopped courier wakes when the job dies
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
+    with contextlib.suppress(AttributeError, OSError):
+        _continue_when_job_ends()
     with contextlib.suppress(AttributeError, OSError):  # on waking, it takes no CPU from the job
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -234,11 +245,13 @@ def main() -> None:
     arguments = (source, setup.config.exit_timeout)
     threading.Thread(target=_enforce_deadline, args=arguments, daemon=True).start()
     checkpoints = CheckpointFile(setup.checkpoints, source.header)
-    watcher = None
+    watcher, job = None, int(sys.argv[2])
     if setup.watcher:
         module, _, name = setup.watcher.partition(":")
-        watcher = getattr(importlib.import_module(module), name)(setup.watcher_descriptor)
+        watcher = getattr(importlib.import_module(module), name)(setup.watcher_descriptor, job)
     writer = Writer(setup.config, file_prefix=setup.file_prefix)
-    batcher = Batcher(writer, source.header[journal.OWNER], setup.resource, watcher)
+    if writer.sender:
+        abandoned_spools.prune(setup.config.spool_folder, setup.config.spool_bytes, writer.tell)
+    batcher = Batcher(writer, job, setup.resource, watcher)
     Loop(source, batcher, checkpoints, setup.config).run(_wake_on_signals())
     os._exit(0)  # a sender may be stuck in a request

@@ -1,7 +1,6 @@
 """Writes one process's share of a run folder: OTLP JSON lines in files of bounded total size."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Callable
@@ -9,7 +8,8 @@ from dataclasses import dataclass
 
 from ..descriptors import file_size_limit
 from ..folders import make_private_folder, open_private
-from ..records import FORMAT_VERSION, LOGS
+from ..records import FORMAT_VERSION
+from . import sign_of_life
 from .spool import CountLoss
 
 _SEGMENTS = 16
@@ -46,25 +46,23 @@ class RunFiles:
         self._segments: list[_Segment] = []
         self._current: dict[tuple[str, bool], _Segment] = {}
         self._serial = self._size = 0
-        self._locked: tuple[_Segment, int] | None = None
+        self._sign_of_life = sign_of_life.SignOfLife()
 
     def move(self, folder: str) -> None:
         """What cannot be moved stays where it is."""
         earlier, self._folder = self._folder, folder
+        self._sign_of_life.remove()
         with contextlib.suppress(OSError):
             for segment in self._segments:
                 make_private_folder(folder)
                 segment.path = shutil.move(segment.path, folder)
             os.rmdir(earlier)
 
-    def _show_alive(self, segment: _Segment) -> None:
-        """A lock on the latest logs tells a report that the work which they name is still going on."""
-        if self._locked is None or self._locked[0] is not segment:
-            with contextlib.suppress(OSError):
-                earlier, self._locked = self._locked, (segment, os.open(segment.path, os.O_RDONLY))
-                if earlier:
-                    os.close(earlier[1])
-                fcntl.flock(self._locked[1], fcntl.LOCK_SH | fcntl.LOCK_NB)
+    def show_alive(self, is_alive: bool) -> None:
+        if not is_alive:
+            self._sign_of_life.remove()
+        elif self._segments:
+            self._sign_of_life.renew(sign_of_life.path_for(self._folder, self._prefix))
 
     def write(self, signal: str, line: bytes, items: int, important: bool) -> None:
         stream = (signal, important)
@@ -85,8 +83,6 @@ class RunFiles:
             self._count_loss("disk_error", signal, items)
             self._tell(f"cannot write the run folder {self._folder} ({error.strerror})")
             return
-        if signal == LOGS:
-            self._show_alive(segment)
         segment.size += len(line) + 1
         segment.items += items
         self._size += len(line) + 1

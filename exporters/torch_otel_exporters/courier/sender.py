@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..otlp import otlp_proto, transport
 from ..otlp.transport import Answer, Verdict
-from ..records import TRACES
+from ..records import METRICS, TRACES
 from ..settings import Endpoint
 from .spool import Batch, CountLoss, Spool
 
@@ -35,7 +35,9 @@ class Sender:
         self.last_progress = time.monotonic()
         self._endpoints = dict(endpoints)
         self._count_loss, self._tell, self._keep_refused = count_loss, tell, keep_refused
-        self._unsupported: set[str] = set()
+        self._accepted: set[str] = set()  # the signals of which the endpoint has taken a request
+        # For each that it has never taken, the items that it has turned away as unknown to it.
+        self._turned_away: dict[str, int] = {}
         self._down: dict[str, set[str]] = {}  # address -> signals that are failing
         self._hurry = {signal: threading.Event() for signal in endpoints}
         self._stopped = False
@@ -43,7 +45,11 @@ class Sender:
             threading.Thread(target=self._run, args=(signal, endpoint), daemon=True).start()
 
     def wants(self, signal: str) -> bool:
-        return signal in self._endpoints and signal not in self._unsupported
+        return signal in self._endpoints
+
+    def is_taken(self, signal: str) -> bool:
+        """False if the backend seems to have no use for this signal. It is still offered."""
+        return self.wants(signal) and signal not in self._turned_away
 
     def hurry(self) -> None:
         """Cut short our own backoff; someone is waiting."""
@@ -62,12 +68,14 @@ class Sender:
             try:
                 connection = connection or transport.connect(signal, endpoint)
                 body = self.spool.read(batch)
-                answer = connection.send(body) if self.wants(signal) else None
+                answer = connection.send(body)
+                if answer.verdict is Verdict.UNSUPPORTED and signal in self._accepted:
+                    answer = answer._replace(verdict=Verdict.RETRY)  # as a proxy's, in a redeploy
                 self._settle(batch, body, answer, endpoint)
             except Exception as error:
                 answer = Answer(Verdict.REFUSED, f"it could not be sent: {type(error).__name__}")
                 self._refuse(batch, answer, endpoint)
-            if answer and answer.verdict is Verdict.RETRY:
+            if answer.verdict is Verdict.RETRY:
                 batch.in_flight = False
                 self._hurry[signal].clear()
                 time.sleep(min(max(answer.retry_after, 0.1), _LONGEST_RETRY_AFTER))
@@ -85,13 +93,11 @@ class Sender:
                 self.spool.changed.wait()
         return None
 
-    def _settle(self, batch: Batch, body: bytes, answer: Answer | None, endpoint: Endpoint) -> None:
+    def _settle(self, batch: Batch, body: bytes, answer: Answer, endpoint: Endpoint) -> None:
         signal = batch.signal
-        if answer is None:
-            self.spool.remove(batch)
-            return
         self._note_reachability(signal, endpoint, answer)
         if answer.verdict is Verdict.ACCEPTED:
+            self._note_acceptance(signal, endpoint)
             self.delivered[signal] += batch.items - answer.rejected
             if answer.rejected:
                 self._report_refusal(signal, answer.rejected, answer, endpoint)
@@ -104,15 +110,22 @@ class Sender:
                     items = otlp_proto.count_items(signal, half)
                     self.spool.put(signal, half, items, batch.important, f"{batch.order}{index}")
         elif answer.verdict is Verdict.UNSUPPORTED and signal != TRACES:
-            self._unsupported.add(signal)
+            self._turned_away[signal] = self._turned_away.get(signal, 0) + batch.items
             self._tell(
                 f"{endpoint.address} takes no {signal} ({answer.cause}); metrics and logs "
-                "that it does not take are no longer sent",
+                "that it does not take are dropped",
                 key=("unsupported", endpoint.address),
             )
             self.spool.remove(batch)
         elif answer.verdict is not Verdict.RETRY:
             self._refuse(batch, answer, endpoint)
+
+    def _note_acceptance(self, signal: str, endpoint: Endpoint) -> None:
+        self._accepted.add(signal)
+        if items := self._turned_away.pop(signal, 0):  # so it does take them, and they were lost
+            if signal != METRICS or endpoint.wants_deltas:
+                self._count_loss("refused", signal, items)
+            self._tell(f"{endpoint.address} takes {signal} now")
 
     def _refuse(self, batch: Batch, answer: Answer, endpoint: Endpoint) -> None:
         self._report_refusal(batch.signal, batch.items, answer, endpoint)

@@ -20,6 +20,10 @@ _BLOCK = 4096  # the least room that a file takes on a disk
 CountLoss = Callable[[str, str, int], None]  # reason, signal, items
 
 
+def size_on_disk(size: int) -> int:
+    return max(_BLOCK, size)
+
+
 @dataclass(eq=False)
 class Batch:
     """One encoded request in the spool."""
@@ -60,7 +64,7 @@ class Spool:
             name, (order, signal, items, priority, version) = match.string, match.groups()
             if int(version) > FORMAT_VERSION:
                 raise ValueError(f"{name} was written by a newer torch-otel; upgrade to send it")
-            size = max(_BLOCK, os.path.getsize(os.path.join(self.folder, name)))
+            size = size_on_disk(os.path.getsize(os.path.join(self.folder, name)))
             self._batches[Batch(order, signal, int(items), priority == "important", size)] = None
             self.size += size
             self._serial = max(self._serial, int(order[:12]))
@@ -80,7 +84,7 @@ class Spool:
     def put(self, signal: str, body: bytes, items: int, important: bool, order: str = "") -> None:
         with self.changed:
             self._serial += 1
-            size = max(_BLOCK, len(body))
+            size = size_on_disk(len(body))
             batch = Batch(order or f"{self._serial:012d}", signal, items, important, size)
             try:
                 self._write(batch, body)

@@ -35,6 +35,7 @@ class Writer:
         self, config: CourierConfig, keep_refused: bool = False, file_prefix: str = ""
     ) -> None:
         self.losses = 0
+        self._missed_totals = 0
         self.sender: Sender | None = None
         self.sent_totals: deltas.Sent | None = None  # for an endpoint that wants deltas
         if METRICS in config.endpoints and config.endpoints[METRICS].wants_deltas:
@@ -66,11 +67,17 @@ class Writer:
 
     def count_loss(self, reason: str, signal: str, items: int) -> None:
         if signal == METRICS and self.sent_totals is None:
-            return  # totals are cumulative, so the next request makes up for this one
+            self._missed_totals += 1  # they are cumulative, so the next request makes up for it
+            return
         with self._lock:
             self.losses += items
             labels = records.drop_labels(reason, signal)
             records.add_point(self._dropped, records.DROPPED_INSTRUMENT, labels, items)
+
+    @property
+    def failures(self) -> int:
+        """Grows whenever anything fails to reach a destination."""
+        return self.losses + self._missed_totals
 
     def take_losses(self) -> Points:
         with self._lock:
@@ -116,6 +123,11 @@ class Writer:
     def move_run_folder(self, folder: str) -> None:
         if self._files:
             self._files.move(folder)
+
+    def show_alive(self, is_alive: bool) -> None:
+        """Tell a report on the run folder whether the job still runs."""
+        if self._files:
+            self._files.show_alive(is_alive)
 
     def put_logs(self, resource: Attributes, logs: Sequence[LogRecord]) -> None:
         self.put_json(LOGS, otlp_json.logs_request(resource, logs))

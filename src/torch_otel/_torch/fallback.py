@@ -442,6 +442,9 @@ class PythonRecorder:
     def set_open_work(self, memory: Any) -> None:
         """It sees no ranges, and the session shows its steps."""
 
+    def watch_operators(self, thread: int) -> bool:
+        return False
+
     def grant(self, calls: int, most: int) -> None:
         self._allowance = min(self._allowance + calls, most)
 

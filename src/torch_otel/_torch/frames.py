@@ -36,6 +36,7 @@ class FrameInfo(NamedTuple):
     code_name: str = ""  # a wrapper's own name
     wrapper_is_torchs: bool = False
     parameters: tuple[str, ...] = ()  # what a wrapper's `args` are to the wrapped function
+    words: frozenset[str] = frozenset()  # the texts that its code spells
 
     def users_name(self, text: str) -> str:
         """A wrapper's `args[0]` and `kwargs['mask']`, by the names in the wrapped function."""
@@ -81,6 +82,7 @@ def current_frame() -> FrameInfo | None:
         exports=bool(found.get("export")),
         circumstances=circumstances.observe(found),
         is_outermost=is_outermost(),
+        words=frozenset(item for item in found["code"].co_consts if type(item) is str),
     )
 
 

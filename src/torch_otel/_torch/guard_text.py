@@ -51,7 +51,8 @@ def parse_reason(text: str) -> Reason:
     masked = _STRING.sub(lambda quoted: "_" * len(quoted[0]), first_line)
     comment = _COMMENT.search(masked)
     guard = first_line[: comment.start()] if comment else first_line
-    return Reason(prefix[1] if prefix else None, guard.strip(), find_place(body))
+    rest = body.strip()[len(guard) :] if comment or "\n" in body.strip() else ""
+    return Reason(prefix[1] if prefix else None, guard.strip(), find_place(rest[:20_000]))
 
 
 def find_place(text: str) -> Place | None:

@@ -4,7 +4,6 @@ import collections
 import functools
 import math
 import re
-import statistics
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -99,7 +98,7 @@ def hot_latency(root: Any, variables: Mapping[str, Any]) -> float | None:
         start = time.perf_counter()
         root.check(variables)
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return sorted(times)[len(times) // 2]
 
 
 def has_match(code: CodeType, variables: Mapping[str, Any], failed: set[str | None]) -> bool:

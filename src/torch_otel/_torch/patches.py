@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from torch_otel_exporters import host_signals
@@ -63,7 +64,7 @@ class Patches:
                 after(result, state, *args, **kwargs)
             return result
 
-        self.replace(owner, name, observed)
+        self._replace_with_wrapper(owner, name, observed)
         return observed
 
     def surround(
@@ -86,7 +87,16 @@ class Patches:
                 if state is not None:
                     leave(state)
 
-        self.replace(owner, name, surrounded)
+        self._replace_with_wrapper(owner, name, surrounded)
+
+    def _replace_with_wrapper(self, owner: Any, name: str, wrapper: Any) -> None:
+        """Pickle must find a wrapper under its own name, or cloudpickle copies it with our state."""
+        if isinstance(owner, type):
+            wrapper.__module__ = owner.__module__
+            wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
+        elif isinstance(owner, ModuleType):
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        self.replace(owner, name, wrapper)
 
     def undo(self) -> None:
         self.active = False

@@ -213,6 +213,9 @@ class Recorder(Protocol):
     def set_open_work(self, memory: Any, /) -> None:
         """Where to show open steps and ranges to the courier, or None."""
 
+    def watch_operators(self, thread: int, /) -> bool:
+        """Watch a thread, or with 0 none. True if the one watched has run an operator meanwhile."""
+
     # ---- The accelerator
 
     def time_device(self, device_type: str | None, /) -> None:

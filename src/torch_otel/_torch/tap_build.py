@@ -107,7 +107,7 @@ class TapBuild:
         elif _failed_lately(self._log, command):
             raise TapUnavailable(f"its build failed; see {self._log}")
         builder = children.module_command(__name__, str(self.library), *command)
-        self._process = children.spawn(builder, stderr=subprocess.DEVNULL)
+        self._process = children.spawn_detached(builder, stderr=subprocess.DEVNULL)
 
     def load(self, wait: float = 0.0) -> ModuleType | None:
         """The tap, or None while it is still being built."""

@@ -53,6 +53,11 @@ def differences(guard: str, tensor: Any) -> list[Difference]:
     return [difference for difference in found if difference.old != difference.new]
 
 
+def expected_dtype(guard: str) -> str:
+    found = _CHECK.match(guard)
+    return found["dtype"] if found else ""
+
+
 def _layout(sizes: str, strides: str, tensor: Any) -> list[Difference]:
     """A stride is named only if the sizes are as expected, since it follows from them."""
     if (rank := len(sizes.split())) != tensor.ndim:

@@ -11,11 +11,20 @@ from .circumstances import is_torchs
 from .guard_text import TRACEBACK_LINE, Place, find_place
 
 
+class Operand(NamedTuple):
+    """A tensor that an operation takes."""
+
+    dtype: str  # such as "float32"
+    has_dimensions: bool
+
+
 class Operation(NamedTuple):
     """A node of the graph that takes a tensor and a number."""
 
     name: str
-    numbers: list[Any]  # None stands for a symbolic one
+    numbers: list[Any]  # a symbolic one has the value of this call, or else None
+    operands: list[Operand]
+    number_comes_first: bool
 
 
 class TracedGraph:
@@ -33,7 +42,9 @@ class TracedGraph:
         """The line that made Dynamo look at the variable; failure texts often do not say."""
         guards = (guard for guard in self._graph.guards if guard.name == source)
         stack = next(filter(None, (g.user_stack for g in guards)), self._stacks.get(source)) or ()
-        frames = [frame for frame in stack if not is_torchs(frame.filename)]
+        frames = [
+            f for f in stack if not (is_torchs(f.filename) or f.filename.startswith("<frozen "))
+        ]
         return (frames[-1].filename, frames[-1].lineno) if frames else None
 
     def _input(self, source: str) -> Any:
@@ -93,11 +104,25 @@ class TracedGraph:
             values = [*map(_example, values)]
             has_tensor = any(isinstance(v, torch.Tensor) for v in (_example(node), *values))
             kinds = (int, float, torch.SymInt, torch.SymFloat)
-            numbers = [
-                v if type(v) in (int, float, bool) else None for v in values if isinstance(v, kinds)
-            ]
+            numbers = [_number(value) for value in values if isinstance(value, kinds)]
             if numbers and has_tensor:
-                yield Operation(str(getattr(node.target, "__name__", node.target)), numbers)
+                name = str(getattr(node.target, "__name__", node.target))
+                operands = [_operand(value) for value in values if isinstance(value, torch.Tensor)]
+                yield Operation(name, numbers, operands, isinstance(values[0], kinds))
+
+    def input_dtypes(self) -> set[str]:
+        """Of the program's tensors. Torch also makes a tensor of each float that it leaves dynamic."""
+        tracked = (t for t in self._graph.tracked_fakes if hasattr(t.fake, "dtype"))
+        own = (t for t in tracked if type(t.source).__name__ != "FloatTensorSource")
+        return {_operand(t.fake).dtype for t in own}
+
+
+def _operand(tensor: Any) -> Operand:
+    return Operand(str(tensor.dtype).removeprefix("torch."), tensor.ndim > 0)
+
+
+def _number(value: Any) -> Any:
+    return value if type(value) in (int, float, bool) else value.node.hint
 
 
 def _example(argument: Any) -> Any:

@@ -1,7 +1,8 @@
-"""Keeps Dynamo out of our code, whether torch is imported before us or after."""
+"""Keeps Dynamo and the other tracers out of our code, whether torch is imported before us or after."""
 
+import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from .. import safety
@@ -11,6 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _waiting: dict[CodeType, bool] = {}
 _torch: Any = None
+_fx: Any = None
 
 
 def is_dynamo_compiling() -> bool:
@@ -21,11 +23,49 @@ def is_dynamo_compiling() -> bool:
     return False
 
 
-def is_exporting() -> bool:
-    """True on the thread that runs a non-strict export, which executes the user's Python."""
-    return bool(
-        _torch and _torch.compiler.is_exporting() and _torch._guards.TracingContext.try_get()
-    )
+def is_tracing() -> bool:
+    """True on a thread whose Python one of torch's tracers runs, to see what operators it calls.
+
+    Export, make_fx and `allow_in_graph` do that under a fake or a proxy mode. FX and TorchScript
+    have flags of their own.
+    """
+    if _torch is None:
+        return False
+    native = _torch._C
+    if native._len_torch_dispatch_stack():
+        keys = native._TorchDispatchModeKey
+        if any(native._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY)):
+            return True
+    return bool(native._is_tracing() or (_fx._is_fx_tracing_flag and _is_inside_fx_tracer()))
+
+
+def _is_inside_fx_tracer() -> bool:
+    """FX's flag is true in every thread while any of them traces (2.8 to 2.16)."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (frame.f_code.co_name == "trace" and frame.f_globals is vars(_fx)):
+        frame = frame.f_back
+    return frame is not None
+
+
+def treat_as_nullcontext(*kinds: type) -> None:
+    """Have Dynamo take an instance of these classes for a context manager that does nothing.
+
+    It enters no other that was made outside the compiled code (2.8 to 2.16).
+    """
+
+    def register() -> None:
+        from torch._dynamo.guards import GuardBuilder
+        from torch._dynamo.variables.builder import VariableBuilder
+        from torch._dynamo.variables.ctx_manager import NullContextVariable
+
+        def wrap(builder: Any, _: object) -> Any:
+            builder.install_guards(GuardBuilder.TYPE_MATCH)
+            return NullContextVariable(source=builder.source)
+
+        for traces_numpy in (False, True):
+            VariableBuilder._type_dispatch_impl(traces_numpy).update(dict.fromkeys(kinds, wrap))
+
+    when_imported("torch._dynamo", register)
 
 
 def mark(function: F) -> F:
@@ -51,14 +91,14 @@ def _skip(code: CodeType, callees: bool) -> None:
 
 
 def _bind() -> None:
-    global _torch, is_dynamo_compiling
+    global _torch, _fx, is_dynamo_compiling
     import torch
 
     is_dynamo_compiling = torch.compiler.is_dynamo_compiling
     if not hasattr(torch._C._dynamo.eval_frame, "_FrameExecStrategy"):
         safety.say_once(f"torch {torch.__version__} is not supported; 2.8 or later is needed")
         return
-    _torch = torch
+    _fx, _torch = torch.fx._symbolic_trace, torch
     while _waiting:
         _skip(*_waiting.popitem())
 

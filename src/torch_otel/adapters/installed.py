@@ -1,6 +1,7 @@
 """The adapters of every session, in the order in which they are called."""
 
 from ..core.host import Adapter
+from .busy_thread import BusyThread
 from .calls.adapter import Calls
 from .compile.adapter import Compiles
 from .device_time import DeviceTime
@@ -26,5 +27,6 @@ ADAPTERS: list[type[Adapter]] = [
     GpuMemory,
     PauseSources,
     PipelineStages,
+    BusyThread,
     StallNotes,
 ]

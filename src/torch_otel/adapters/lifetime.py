@@ -1,4 +1,4 @@
-"""The two ends of a process: the time before its first step, and an exception that ends it."""
+"""The two ends of a process: the time before its first step, and how it ends."""
 
 import os
 import time
@@ -25,6 +25,14 @@ class Lifetime(Adapter):
         # After an earlier session, the time since the start is not start-up.
         host.steps.ended.include(self._step_ended, host.output.is_first_session)
         host.crashed.add(self._crashed)
+        host.ended_in_order.add(self._ended_in_order)
+
+    def _ended_in_order(self) -> None:
+        """Without this span, a last step that failed would be taken for the program's end."""
+        steps = self._host.steps
+        if steps.has_failed_step:
+            attributes = steps.identity.attributes
+            self._host.tracer.start(schema.EXIT, None, None, attributes, important=True).end()
 
     def _step_ended(self, step: Step, duration: int) -> None:
         """Only now is it known that an automatic step was one."""

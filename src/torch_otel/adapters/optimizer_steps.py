@@ -22,7 +22,7 @@ class OptimizerSteps(Adapter):
 
     def install(self, host: Host) -> None:
         self._steps, self._recording = host.steps, host.recording
-        self._device, self._tracer = host.device, host.tracer
+        self._device, self._tracer, self._output = host.device, host.tracer, host.output
         self._enabled = host.options.auto_steps
         self._captured: tuple[int, int] | None = None  # when, and the steps that had ended by then
         self._expected: _Optimizers = {}
@@ -37,6 +37,8 @@ class OptimizerSteps(Adapter):
             host.crashed.add(self._fail)
 
     def _optimizer_created(self, optimizer: Any) -> None:
+        if open_work := self._output.open_work:
+            open_work.show_training()
         if self._enabled:
             self._expected[id(optimizer)] = weakref.ref(optimizer)
             if self._steps.automatic is None:

@@ -3,7 +3,6 @@
 `on_path` goes on PYTHONPATH, and holds nothing but the sitecustomize that calls `arm`.
 """
 
-import os
 import re
 import sys
 
@@ -29,21 +28,12 @@ def is_launcher_or_helper() -> bool:
 
 
 def arm() -> None:
-    _mark(launch.PYTHON)
     when_imported("torch", _start)  # not sooner: the program may set the variables that we read
 
 
 def _start() -> None:
     if is_launcher_or_helper():
-        _mark(launch.LAUNCHER)
-    elif active.session is None:
-        launch.claim_rank()
-        api.instrument_until_asked()
-        _mark(launch.RECORDED if active.session else launch.DISABLED)
+        launch.mark(launch.LAUNCHER)
     else:
-        _mark(launch.RECORDED)
-
-
-def _mark(progress: str) -> None:
-    if started := launch.current(os.environ):
-        started.mark(progress)
+        api.instrument_until_asked()
+        launch.mark(launch.RECORDED if active.session else launch.DISABLED)

@@ -92,7 +92,7 @@ def _ignored_variables(options: Options, environment: Environment) -> list[str]:
     """Those that nothing asks for when a session is planned."""
     output_plan.plan(options, collections.defaultdict(type(None)), environment, "doctor")
     output_plan.span_limits(environment)
-    output_plan.base_resource(None, environment)
+    output_plan.given_resource(None, environment)
     used = environment.asked | {
         "OTEL_SDK_DISABLED",
         "OTEL_TRACES_SAMPLER",

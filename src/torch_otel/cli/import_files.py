@@ -59,7 +59,7 @@ class Importer:
         else:
             from ..importers.torch_trace.replay import log_to_spans
 
-            limits = options.max_spans, options.capture_values
+            limits = options.max_spans, options.capture_values, options.capture_text
             logs = [(log.rank, log_to_spans(log, *limits)) for log in log_reader.read(source)]
             if not any(spans for _, spans in logs):
                 raise BadInput("it is a TORCH_TRACE log with no compiles in it")

@@ -32,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
     with reading(folder):
         batches = (file for file in folder.rglob("*.pb") if spool.FILE_NAME.fullmatch(file.name))
         spools = sorted({file.parent for file in batches})
-        files = sorted(folder.rglob("*.jsonl"))
+        files = sorted(file for file in folder.rglob("*.jsonl*") if file.is_file())
         if not spools and not files:
             raise CommandError(f"{folder}: it holds nothing to send")
         results = [_send_spool(found, endpoints, delivered) for found in spools]
@@ -77,7 +77,7 @@ def _send_files(
 
 def _send_file(file: Path, writer: Writer) -> bool:
     damaged = 0
-    for line in run_folder.lines(file):
+    for line in run_folder.requests_in(file, complain):
         try:
             request = json.loads(line)
             writer.put_json(next(_SIGNALS[key] for key in request if key in _SIGNALS), request)

@@ -49,6 +49,7 @@ class Host:
         self.range_repeated: Subscribers[[str]] = Subscribers()
         self.thread_stopping: Subscribers[[]] = Subscribers()  # on the background thread
         self.crashed: Subscribers[[BaseException]] = Subscribers()  # what is ending the program
+        self.ended_in_order: Subscribers[[]] = Subscribers()  # the program, or else the session
 
 
 class Adapter:

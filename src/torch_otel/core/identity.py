@@ -11,6 +11,7 @@ from opentelemetry import trace
 
 from torch_otel_exporters import children, host_signals
 from torch_otel_exporters.folders import new_run_id
+from torch_otel_exporters.journal import Journal
 from torch_otel_exporters.records import Attributes, Link
 
 from .. import launch, schema
@@ -18,6 +19,7 @@ from .._torch import store
 
 Variables = Mapping[str, str]
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_GENERATED_NAME = re.compile(r"[a-z0-9-]+-[bcdfghjklmnpqrstvwxz2456789]{5}")
 _LAUNCHERS = (
     ("TORCHELASTIC_RUN_ID", "torchrun"),
     ("OMPI_COMM_WORLD_RANK", "openmpi"),
@@ -68,12 +70,33 @@ def _first(variables: Variables, *names: str) -> str | None:
     return next((variables[name] for name in names if variables.get(name)), None)
 
 
+def _pod(variables: Variables) -> str | None:
+    """The host's name is not the pod's in an indexed job, or on the node's own network."""
+    host = variables.get("HOSTNAME", "")
+    return variables.get("POD_NAME") or (host if _GENERATED_NAME.fullmatch(host) else None)
+
+
+def inherited_run_id(variables: Variables) -> str | None:
+    """That of the rank that started this program, or of the parent of a multiprocessing child."""
+    if run_id := launch.run_of_starting_rank(variables):
+        return run_id
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_child = (
+        multiprocessing and multiprocessing.parent_process() and not launch.current(variables)
+    )
+    if (journal := Journal.of_parent() if is_child else None) is None:
+        return None
+    run_id = journal.run_id
+    journal.close()
+    return run_id
+
+
 def _rank_variables(variables: Variables) -> tuple[str, ...]:
     names = next((n for n in launch.RANK_VARIABLES if _number(variables, n[0]) is not None), ())
     # A batch script and salloc's shell have these too, but are in no step, or in a huge one.
     if names[:1] == ("SLURM_PROCID",) and _number(variables, "SLURM_STEP_ID") is None:
         return ()
-    return () if launch.is_helper_of_a_rank(variables) else names
+    return () if launch.run_of_starting_rank(variables) else names
 
 
 def detect(run_id: str | None, variables: Variables) -> Identity:
@@ -88,7 +111,7 @@ def detect(run_id: str | None, variables: Variables) -> Identity:
         _number(variables, "TORCHELASTIC_RESTART_COUNT") or 0,
         next((name for key, name in _LAUNCHERS if key in variables), None),
         _first(variables, "SLURM_JOB_ID", "RAY_JOB_ID", "JOB_NAME", "JOB_UID"),
-        _first(variables, "POD_NAME", "HOSTNAME") if in_a_pod else None,
+        _pod(variables) if in_a_pod else None,
         rank,
         local_rank,
         world_size,

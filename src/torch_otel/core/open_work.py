@@ -24,9 +24,11 @@ _STEP_IDS = struct.Struct("=QQQQ")
 _SHARED_AT = _RANGES * _RANGE.size
 _STEPS_AT = _SHARED_AT + _SHARED.size
 _THREAD_SHIFT = 40  # the thread's id shares a word with the epoch
-_STATUS = struct.Struct("=qqqq16s")
+_STATUS = struct.Struct("=qqqqqq16s")
 _STATUS_AT = _STEPS_AT + _STEPS * _STEP.size
-_PROGRESS, _TYPICAL, _IS_RANK, _NOTE_SIZE, _PAUSE = range(_STATUS_AT // 8, _STATUS_AT // 8 + 5)
+_PROGRESS, _TYPICAL, _IS_RANK, _TRAINS, _BUSY_AT, _NOTE_SIZE, _PAUSE = range(
+    _STATUS_AT // 8, _STATUS_AT // 8 + 7
+)
 _NOTE_AT, _NOTE_ROOM = _STATUS_AT + _STATUS.size, 32 << 10
 _SIZE = _NOTE_AT + _NOTE_ROOM
 _ENTRIES = range(_STEPS_AT // 8, _STATUS_AT // 8, _STEP.size // 8)  # the first word of each step's
@@ -64,6 +66,8 @@ class Status(NamedTuple):
     progress: int  # counts the starts of steps, ranges and compiled calls
     typical: int  # the nanoseconds of a step; 0 if none has ended
     is_rank: bool  # of a job with several, and has not ended in good order
+    trains: bool  # it has made an optimizer
+    busy_at: int  # when it was last seen at work, while it made no progress
     pause: str  # its category, if the job is in one
 
 
@@ -133,6 +137,12 @@ class OpenWork(SharedFile):
     def show_rank(self, is_rank: bool) -> None:
         self._words[_IS_RANK] = is_rank
 
+    def show_training(self) -> None:
+        self._words[_TRAINS] = True
+
+    def show_busy(self, time: int) -> None:
+        self._words[_BUSY_AT] = time
+
     def show_pause(self, category: str) -> None:
         struct.pack_into("16s", self.memory, _PAUSE * 8, category.encode())
         self._words[_PROGRESS] += 1
@@ -149,8 +159,10 @@ class OpenWork(SharedFile):
         return bytes(self.memory[_NOTE_AT : _NOTE_AT + self._words[_NOTE_SIZE]])
 
     def status(self) -> Status:
-        progress, typical, is_rank, _, pause = _STATUS.unpack_from(self.memory, _STATUS_AT)
-        return Status(progress, typical, bool(is_rank), _text(pause))
+        progress, typical, is_rank, trains, busy_at, _, pause = _STATUS.unpack_from(
+            self.memory, _STATUS_AT
+        )
+        return Status(progress, typical, bool(is_rank), bool(trains), busy_at, _text(pause))
 
     def steps(self) -> list[OpenStep]:
         *key, name = _SHARED.unpack_from(self.memory, _SHARED_AT)

@@ -63,6 +63,7 @@ class Options:
     output_dir: str | None = _option(None, _PATH, _folder)
     run_id: str | None = _option(None, _TEXT, _text)
     capture_values: bool = _option(True, _FLAG, env.parse_flag)
+    capture_text: bool = _option(False, _FLAG, env.parse_flag)
     span_budget: float = _option(0.01, _REAL, number_parser(float, 0, 1))
     max_spans: int = _option(5000, _INT, parse_max_spans)
     detail_ranks: int = _option(8, _INT, number_parser(int, 1))

@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch_otel_exporters import folders, host_signals
+from torch_otel_exporters import credentials, folders, host_signals
 from torch_otel_exporters.client import CourierClient
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.folders import new_run_id
 from torch_otel_exporters.journal import Journal
-from torch_otel_exporters.records import SCOPE, Attributes, Link, LogRecord
+from torch_otel_exporters.records import Attributes, Link, LogRecord
 from torch_otel_exporters.values import clean_attributes
 
-from .. import safety, schema
+from .. import launch, safety, schema
 from .._torch import process_facts, process_group
 from . import identity, output_plan
 from .meters import Meters
@@ -47,10 +47,15 @@ class Output:
         # A spawned worker that runs instrument() again joins its parent's run and courier.
         is_worker = identity.is_importing_main() or process_facts.is_data_worker()
         shared = Journal.of_parent() if is_worker else None
-        run_id = options.run_id or (shared.run_id if shared else None)
-        self.identity = identity.detect(run_id, os.environ)
+        self._given = output_plan.given_resource(options.service_name, environment)
+        self._chosen_run_id = options.run_id or self._given.get(schema.RUN_ID)
+        inherited = shared.run_id if shared else identity.inherited_run_id(os.environ)
+        self.identity = identity.detect(self._chosen_run_id or inherited, os.environ)
+        self._has_claimed_rank = self.identity.rank is not None and not shared
+        if self._has_claimed_rank:
+            launch.claim_rank(self.identity.run_id)
         self._plan = plan = output_plan.plan(options, arguments, environment, self.identity.run_id)
-        self._facts = output_plan.base_resource(options.service_name, environment)
+        self._facts = output_plan.base_resource()
         self._instance = os.urandom(8).hex()
         self._resource = self._current_resource()
         self._has_sampler = bool(environment.text("OTEL_TRACES_SAMPLER"))
@@ -58,17 +63,22 @@ class Output:
         self.meters = Meters(plan.meter_provider)
         links: tuple[Link, ...] = environment.get("TRACEPARENT", identity.parse_traceparent, ())
         limits = output_plan.span_limits(environment)
-        self.tracer = Tracer(Sink(), options.max_spans, options.capture_values, limits, links)
+        self.tracer = Tracer(
+            Sink(), options.max_spans, options.capture_values, limits, links, options.capture_text
+        )
+        credentials.note_environment()
         self.provider = plan.tracer_provider
-        if self.provider is not None or plan.span_exporter is not None:
+        if plan.span_exporter is not None:
             from . import sdk
 
-            self.provider = sdk.provider_for(self.provider, plan.span_exporter, self._resource)
+            self.provider = sdk.ExporterProvider(plan.span_exporter, self._resource)
         self._connect(shared)
         is_first = not (shared or self.identity.rank or os.environ.get("LOCAL_RANK", "0") != "0")
-        if plan.is_default and plan.courier and is_first:
+        if plan.is_default and not plan.courier:
+            safety.say("nothing is exported, as the working folder has been deleted")
+        elif plan.is_default and self.courier and is_first:
             safety.say(
-                f"writing to {plan.courier.run_folder} (see it with `torch-otel report`); "
+                f"writing to {self.run_folder} (see it with `torch-otel report`); "
                 "set OTEL_EXPORTER_OTLP_ENDPOINT to send to a backend instead"
             )
 
@@ -86,12 +96,14 @@ class Output:
                 )
         except OSError as error:
             host_signals.reraise_if_from_handler()
-            safety.say(f"cannot start the courier, so nothing is exported: {error}")
+            safety.say(
+                f"nothing is exported, as the export process cannot start: {error.strerror or error}"
+            )
         sink = CourierSink(self.courier) if self.courier else Sink()
         if self.provider is not None:
-            from .sdk_sinks import ProviderSink
+            from . import sdk, sdk_sinks
 
-            sink = ProviderSink(self.provider.get_tracer(SCOPE, schema.VERSION), sink)
+            sink = sdk_sinks.ProviderSink(sdk.tracer_with_own_ids(self.provider), sink)
         elif self._has_sampler:
             from . import sdk
 
@@ -125,7 +137,13 @@ class Output:
     def _current_resource(self) -> Attributes:
         process = {schema.INSTANCE: self._instance, schema.PID: os.getpid()}
         version = {schema.TORCH_VERSION: process_facts.version()}
-        return clean_attributes({**process, **version, **self._facts, **self.identity.attributes()})
+        found = {**process, **version, **self._facts, **self.identity.attributes(), **self._given}
+        found[schema.RUN_ID] = self.identity.run_id
+        if schema.INSTANCE in self._given:  # all processes of a pod get the same one
+            found[schema.PROCESS] = self._instance
+            if self.identity.is_distributed:
+                found[schema.INSTANCE] += f"-rank{self.identity.rank}"
+        return clean_attributes(found)
 
     def add_facts(self, facts: Attributes) -> None:
         """Resource attributes that became known after the start."""
@@ -160,12 +178,14 @@ class Output:
         ):
             start_id, _, run_id = agreed.partition(" ")
             # Under `torch-otel run` on several hosts, each began with an id of its own.
-            run_id = self._options.run_id or run_id
+            run_id = self._chosen_run_id or run_id
             self.identity = who._replace(run_id=run_id, start_id=start_id, is_shared=True)
         if self.identity.run_id != who.run_id and (config := self._plan.courier):
             name = folders.folder_name(self.identity.run_id)
             folder = config.run_folder and os.path.join(os.path.dirname(config.run_folder), name)
             self._plan = self._plan._replace(courier=config._replace(run_folder=folder))
+            if self._has_claimed_rank:
+                launch.claim_rank(self.identity.run_id)
             if self.courier and not self.shares_a_courier:
                 self.courier.rename_run(self.identity.run_id, folder)
         if self.shares_a_courier:
@@ -217,15 +237,17 @@ class Output:
             return self.courier.flush(max(0.0, deadline - time.monotonic())) and all(delivered)
         return all(delivered) and self._plan.courier is None
 
-    def close(self, deadline: float, at_exit: bool) -> None:
+    def close(self, deadline: float, at_exit: bool, has_crashed: bool) -> None:
         self.warn_if_ranks_are_apart()
-        self.tracer.close(end_open_spans=not (at_exit and self.courier))
+        if self._has_claimed_rank:
+            launch.release_rank()
+        self.tracer.close(end_open_spans=not (has_crashed and self.courier))
         if self.provider is not None:
             is_ours = self._plan.span_exporter is not None
             # At exit the app's provider has a hook of its own, and may have shut down already.
             if (is_ours or not at_exit) and _flush_provider(self.provider, deadline) and is_ours:
                 self.provider.shutdown()
-        if self.open_work and at_exit:
+        if self.open_work and has_crashed:
             self.open_work.show_rank(False)
             self.open_work.clear_ranges()  # the tap has stopped, so it would not see one end
         elif self.open_work:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry import trace
 
-from torch_otel_exporters import env, folders, settings
+from torch_otel_exporters import env, folders, host_signals, settings
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.records import TRACES, Attributes
 from torch_otel_exporters.settings import MEGABYTE, CourierConfig
@@ -75,8 +75,10 @@ def plan(
     environment.get("OTEL_TRACES_EXPORTER", str if elsewhere else _check_exporters, "")
     is_default = not (elsewhere or options.output_dir or TRACES in endpoints or "none" in chosen)
     started = launch.current(os.environ)  # Ray's workers, for one, change their folder
-    default = os.path.abspath(os.path.join(started.folder if started else "", DEFAULT_FOLDER))
-    folder = default if is_default else options.output_dir
+    default = os.path.join(started.folder if started else "", DEFAULT_FOLDER)
+    folder = None if is_default else options.output_dir
+    with host_signals.suppress(FileNotFoundError):  # the working folder has been deleted
+        folder = os.path.abspath(default) if is_default else folder
     courier = None
     if folder or endpoints:
         interval = environment.get("OTEL_METRIC_EXPORT_INTERVAL", env.parse_positive, 60_000.0)
@@ -112,15 +114,24 @@ def span_limits(environment: Environment) -> Limits:
     return Limits(*map(limit, names, Limits()))
 
 
-def base_resource(service_name: str | None, environment: Environment) -> Attributes:
+def base_resource() -> Attributes:
     script = os.path.basename(sys.argv[0] if sys.argv else "").removesuffix(".py")
     if script == "__main__":
         script = os.path.basename(os.path.dirname(sys.argv[0]))
-    default_name = script if script and not script.startswith("-") else "python"
     return {
+        schema.SERVICE: script if script and not script.startswith("-") else "python",
         schema.HOST: os.uname().nodename,
         "telemetry.sdk.name": "torch-otel",
         "telemetry.sdk.version": schema.VERSION,
         "telemetry.sdk.language": "python",
-        **environment.resource(service_name, default_name),
+    }
+
+
+def given_resource(service_name: str | None, environment: Environment) -> Attributes:
+    """The user's own attributes, which win over ours. Those that we know as numbers become such."""
+    numbers = {entry.name for entry in schema.SECTIONS["Resource"] if entry.kind == "int"}
+    return {
+        key: int(value) if key in numbers else value
+        for key, value in environment.resource(service_name, "").items()
+        if (value.isdecimal() if key in numbers else value or key != schema.SERVICE)
     }

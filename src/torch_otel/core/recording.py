@@ -160,5 +160,6 @@ class Recording:
                 self.hooks.remove()
             if self.recorder:
                 self.recorder.set_open_work(None)
+                self.recorder.watch_operators(0)
                 self.recorder.time_device(None)
                 self.recorder.stop()

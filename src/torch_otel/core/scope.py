@@ -54,7 +54,7 @@ class Scope:
         entered, session = None, active.session
         generator = _generator(_getframe(1)) if self._entries else None
         try:
-            if session is not None:
+            if session is not None and not untraced.is_tracing():
                 try:
                     entered = self._enter(session, self._argument)
                 except Exception:
@@ -108,6 +108,9 @@ class NativeScope(Scope):
     __slots__ = ()
 
 
+untraced.treat_as_nullcontext(Scope, NativeScope)
+
+
 def enter_step(session: Session, number: int | None) -> Any:
     return session.host.steps.begin(number)
 
@@ -124,5 +127,5 @@ new_block: Callable[[Any, Any], Scope] = Scope
 def _new_scope(enter: Callable[[Session, Any], _Entered | None], argument: Any) -> Scope:
     if untraced.is_dynamo_compiling():
         return contextlib.nullcontext()  # type: ignore[return-value]
-    may_be_plain = enter in (enter_step, enter_span) and not untraced.is_exporting()
+    may_be_plain = enter in (enter_step, enter_span) and not untraced.is_tracing()
     return (new_block if may_be_plain else Scope)(enter, argument)

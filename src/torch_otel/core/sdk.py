@@ -12,7 +12,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 
 from torch_otel_exporters import host_signals
-from torch_otel_exporters.records import Attributes
+from torch_otel_exporters.processor import IndependentIdGenerator
+from torch_otel_exporters.records import SCOPE, VERSION, Attributes
 
 from .. import safety
 from .sdk_sinks import SamplerSink, wanted_ids
@@ -87,13 +88,16 @@ def configured_sampler(next_sink: Sink) -> Sink:
     return SamplerSink(sampler, sampler is not sampling.ALWAYS_OFF, next_sink)
 
 
-def provider_for(provider: Any, exporter: SpanExporter | None, resource: Attributes) -> Any:
-    if exporter is not None:
-        return ExporterProvider(exporter, resource)
+def tracer_with_own_ids(provider: Any) -> Any:
+    """Our tracer in the provider. It never draws from `random`, which each compile rewinds."""
+    tracer = provider.get_tracer(SCOPE, VERSION)
+    if type(getattr(tracer, "id_generator", None)) is RandomIdGenerator:
+        tracer.id_generator = IndependentIdGenerator()
     if type(getattr(provider, "id_generator", None)) is RandomIdGenerator:
         safety.say_once(
-            "your TracerProvider draws ids from `random`, so spans shift a seeded stream and "
-            "seeded ranks get equal ids; give it "
-            "id_generator=torch_otel_exporters.IndependentIdGenerator()"
+            "your TracerProvider draws ids from `random`. Seeding it makes your own spans' ids "
+            "repeat between processes, and so does a compile for the spans that begin during it. "
+            "Ours are not affected. Give it id_generator=torch_otel_exporters.IndependentIdGenerator(), "
+            "or under opentelemetry-instrument set OTEL_PYTHON_ID_GENERATOR=torch_otel"
         )
-    return provider
+    return tracer

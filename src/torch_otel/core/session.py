@@ -13,6 +13,7 @@ from .. import safety, schema
 from .._torch import process_group, profiler, untraced
 from .._torch.importing import when_imported
 from . import active, clock, plain_steps, user_spans
+from .ending import Ending, ExitCalls
 from .host import Adapter, Host
 from .ignored_termination import IgnoredTermination
 from .options import Options
@@ -39,7 +40,7 @@ class Session:
         self._cancels: list[Callable[[], None]] = []
         self._stopping = threading.Event()
         self._is_ticking = False
-        self._termination = IgnoredTermination()
+        self._termination, self._exit_calls = IgnoredTermination(), ExitCalls()
 
     @safety.shielded
     def start(self, kinds: Iterable[type[Adapter]]) -> None:
@@ -50,6 +51,7 @@ class Session:
         host.dynamo_imported.add(host.recording.hook_dynamo)
         host.recording.replacing.add(host.steps.use)
         plain_steps.install(host)
+        self._exit_calls.watch(host.patches)
         host.steps.starting.add(self._before_step)
         host.compile_starting.add(self._learn_rank)
         for kind in kinds:
@@ -120,6 +122,8 @@ class Session:
                 busy = [adapter for adapter in busy if self._while_running(adapter.tick, False)]
             # Steps make their own spans, which leaves only the metrics to wake up for.
             is_stepping, count = steps.count != count, steps.count
+            if is_stepping:  # so the program has caught any request to exit
+                self._exit_calls.forget_if_older_than(pause)
             pause = _SLOW_BEAT if is_stepping and not steps.ended else _TICK
         self.host.thread_stopping.notify()
 
@@ -175,11 +179,12 @@ class Session:
             return
         host, deadline = self.host, time.monotonic() + self.host.options.exit_timeout
         self._stopping.set()
+        ending = self._exit_calls.ending() if at_exit else Ending(False, None)
         try:
             if host.steps.plain_runner:
                 host.steps.plain_runner.stop_plain_steps()
             can_flush = self._wait_for_tick(deadline)
-            safety.shielded(self._end_open_work)(at_exit)
+            safety.shielded(self._end_open_work)(ending, at_exit)
             if can_flush:
                 safety.shielded(self._flush_adapters)(deadline)
         finally:  # a signal handler may raise while a flush waits
@@ -191,17 +196,19 @@ class Session:
             )
             for undo in (*self._cancels, *undos):
                 safety.shielded(undo)()
-            safety.shielded(host.output.close)(deadline, at_exit)
+            safety.shielded(host.output.close)(deadline, at_exit, ending.has_failed)
 
-    def _end_open_work(self, at_exit: bool) -> None:
+    def _end_open_work(self, ending: Ending, at_exit: bool) -> None:
         self.host.tracer.end_unfinished()
-        if at_exit and (crash := getattr(sys, "last_value", None)) is not None:
-            self.host.crashed.notify(crash)
+        if ending.error is not None:
+            self.host.crashed.notify(ending.error)
+        elif not ending.has_failed and (at_exit or sys.exc_info()[1] is None):
+            self.host.ended_in_order.notify()
         for adapter in self._adapters:
             safety.shielded(adapter.uninstall)()
         profiler.close_long_ranges()
-        # At exit, open steps are left to the courier, which reports them as interrupted.
-        for step in () if at_exit else list(self.host.steps.open.values()):
+        # After a failure, open steps are left to the courier, which reports them as interrupted.
+        for step in () if ending.has_failed else list(self.host.steps.open.values()):
             step.set_attribute(schema.UNFINISHED, True)
             step.finish(step.now())
 
@@ -214,6 +221,7 @@ class Session:
         parts += (host.device, self._termination, *self._adapters)
         for part in parts:
             safety.shielded(part.after_fork)()
+        self._exit_calls.forget()
         host.steps.starting.add(self._before_step)
         safety.start_thread("torch-otel", self._tick_until_stopped)
         if util := sys.modules.get("multiprocessing.util"):

@@ -10,6 +10,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags, TraceState
 
+from torch_otel_exporters import credentials
 from torch_otel_exporters.records import INTERNAL, SCOPE, Attributes, Link, SpanEvent, SpanRecord
 from torch_otel_exporters.values import MAX_TEXT, clean_text
 
@@ -122,11 +123,13 @@ class Span(trace.Span):
 
     def note_exception(self, error: BaseException) -> None:
         """GeneratorExit, cancellation and a clean sys.exit() are not failures."""
-        if isinstance(error, (Exception, KeyboardInterrupt)):
-            self.record_exception(error)
-            self.fail(exceptions.type_name(error), exceptions.message(error))
-        elif isinstance(error, SystemExit) and error.code:
-            self.fail("SystemExit", exceptions.message(error))
+        is_exit = isinstance(error, SystemExit)
+        if isinstance(error, (Exception, KeyboardInterrupt)) or (is_exit and error.code):  # type: ignore[attr-defined]
+            if not is_exit:
+                self.record_exception(error)
+            self.set_attribute(schema.ERROR_LOCATION, exceptions.location(error))
+            message = exceptions.message(error, self.tracer.capture_text)
+            self.fail(exceptions.type_name(error), message)
 
     def make_important(self) -> None:
         self.important = True
@@ -190,7 +193,7 @@ class Span(trace.Span):
             self.ok, self.error = True, None
         elif status is StatusCode.ERROR and not self.ok and not self.error:
             # A message can quote the user's values and code.
-            shown = description if self.tracer.capture_values else None
+            shown = self.tracer.capture_values and credentials.masked(str(description or ""))
             self.error = clean_text(shown or self.attributes.get(schema.ERROR_TYPE, ""), 2048)
 
     def record_exception(
@@ -200,9 +203,11 @@ class Span(trace.Span):
         timestamp: int | None = None,
         escaped: bool = False,
     ) -> None:
+        shows_text = self.tracer.capture_text
+        stack = credentials.masked(exceptions.stack_trace(exception, shows_text))
         details = {
             schema.EXCEPTION_TYPE: exceptions.type_name(exception),
-            schema.EXCEPTION_MESSAGE: exceptions.message(exception),
-            schema.EXCEPTION_STACK: exceptions.stack_trace(exception)[-MAX_TEXT:],
+            schema.EXCEPTION_MESSAGE: exceptions.message(exception, shows_text),
+            schema.EXCEPTION_STACK: stack[-MAX_TEXT:],
         }
         self.add_event(schema.EXCEPTION, {**details, **(attributes or {})}, timestamp)

@@ -70,6 +70,7 @@ class Steps:
         self.open: dict[int, Step] = {}
         self.automatic: Step | None = None
         self.count = 0
+        self.has_failed_step = False
         self.ledger = Ledger(meters)
         self._monotonic, self._last_end = monotonic, 0
         self._recorder: Recorder | None = None
@@ -274,6 +275,8 @@ class Steps:
         if step.is_step:
             self.count += 1
             self._last_end = end
+            if step.error is not None:
+                self.has_failed_step = True
             if self.count >= sampler.review_at and sampler.recent:
                 sampler.review(self.count, end - step.clock_offset)
                 self._plain_attributes = self._facts(False, False) | self.ledger.attributes({}, "")

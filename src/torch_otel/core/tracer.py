@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import credentials, host_signals
 from torch_otel_exporters.records import Attributes, Link, SpanRecord
-from torch_otel_exporters.values import MAX_TEXT, clean_attributes
+from torch_otel_exporters.values import MAX_TEXT, clean_attributes, is_builtin
 
 from .. import safety, schema
+from .._torch import untraced
 from .context import NO_CONTEXT, SPAN_KEY
 from .sinks import Sink
 from .span import Anchor, Span, SpanQuota
@@ -51,9 +52,11 @@ class Tracer:
         capture_values: bool = True,
         limits: Limits | None = None,
         root_links: tuple[Link, ...] = (),
+        capture_text: bool = False,
     ) -> None:
         self.max_spans = max_spans or sys.maxsize
         self.capture_values = capture_values
+        self.capture_text = capture_values and capture_text
         self.limits = limits or Limits()
         self.root_links = root_links
         # Blocks that could not be ended when they were left, with the time.
@@ -81,6 +84,10 @@ class Tracer:
         return Anchor(trace_id or self.random_bits(128) or 1, 0, SpanQuota(spans or self.max_spans))
 
     def clean(self, attributes: Mapping[str, Any]) -> Attributes:
+        if untraced.is_tracing():  # reading a tensor would add operators to the user's graph
+            attributes = {key: value for key, value in attributes.items() if is_builtin(value)}
+        if quoting := schema.QUOTING & attributes.keys():
+            attributes = {**attributes, **credentials.masked_values(attributes, quoting)}
         cleaned = clean_attributes(attributes, self.limits.text)
         if not self.capture_values:
             cleaned = {key: value for key, value in cleaned.items() if key not in schema.PRIVATE}
@@ -166,7 +173,7 @@ class Tracer:
                 safety.shielded(block.finish)(end)
 
     def close(self, end_open_spans: bool) -> None:
-        """At exit, open spans are left to the courier, which reports them as interrupted."""
+        """After a failure, open spans are left to the courier, which reports them as interrupted."""
         for span in reversed(list(self._open.values())) if end_open_spans else ():
             span.set_attribute(schema.UNFINISHED, True)
             span.end()

@@ -7,7 +7,6 @@ from typing import Any
 from opentelemetry.context import Context
 
 from .. import safety
-from .._torch import untraced
 from . import context
 from .block import Block
 from .context import NO_CONTEXT
@@ -57,9 +56,7 @@ class UserSpan(Block):
             step.add_inner(InnerSpan(self, threading.get_native_id(), end))
 
 
-def enter(host: Host, name: str, attributes: Mapping[str, Any] | None) -> UserSpan | None:
-    if untraced.is_exporting():
-        return None
+def enter(host: Host, name: str, attributes: Mapping[str, Any] | None) -> UserSpan:
     span, outer = UserSpan(host.steps, name, attributes), context.current()
     try:
         host.tracer.place(span, host.steps.parent(), outer)

@@ -28,6 +28,7 @@ _PACKINGS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"\xfd7zXZ": ("xz", lzma.open),
     b"\x28\xb5\x2f\xfd": ("zstd", zstd.open),
 }
+PACKED_ENDING = r"\.(?:gz|gzip|bz2|xz|lzma|zst|zstd)"  # of a file's name, as a pattern
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _DAMAGE += (tarfile.TarError, zipfile.BadZipFile)  # type: ignore[assignment]
 
@@ -140,7 +141,9 @@ def _members(
                 raise TooLarge(f"it unpacks to more than {MAX_UNPACKED >> 30} GiB")
             if not PurePosixPath(inner_name).name.startswith("."):  # such as macOS adds
                 yield from _members(f"{name}/{inner_name}", inner, kind, depth + 1, meter, [])
-    except (*_DAMAGE, NotImplementedError, RuntimeError) as error:  # the last: it has a password
+    except _DAMAGE as error:
+        raise BadInput(f"its {kind} data ends early or is damaged ({error})") from None
+    except (NotImplementedError, RuntimeError) as error:  # the second: it has a password
         raise BadInput(f"its {kind} data cannot be read ({error})") from None
     if warnings:
         raise BadInput(warnings[0])
@@ -162,7 +165,26 @@ def _in_zip(file: Any) -> Iterator[tuple[str, int, Any]]:
 
 
 def _in_tar(stream: io.BufferedReader) -> Iterator[tuple[str, int, Any]]:
-    with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 20) as archive:
+    """Left to itself, tarfile takes a damaged or missing header for the end of the archive."""
+    blocks: set[str] = set()  # what has stood where a header should, other than one
+
+    class Header(tarfile.TarInfo):
+        @classmethod
+        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+            try:
+                header = super().fromtarfile(archive)
+            except tarfile.HeaderError as error:
+                blocks.add(type(error).__name__)
+                raise
+            blocks.discard("EOFHeaderError")
+            return header
+
+    options: dict[str, Any] = {"bufsize": 1 << 20, "tarinfo": Header, "ignore_zeros": True}
+    with tarfile.open(fileobj=stream, mode="r|", **options) as archive:
         for entry in archive:
             if entry.isfile():  # links are never followed
                 yield entry.name, entry.size, archive.extractfile(entry)
+    if "InvalidHeaderError" in blocks:
+        raise tarfile.ReadError("a file in it has a bad header, and was left out")
+    if "EOFHeaderError" not in blocks:
+        raise tarfile.ReadError("its end is missing, and so may be some of its files")

@@ -13,6 +13,7 @@ from torch_otel_exporters.values import clean_attributes, clean_text
 
 from .. import schema
 from .._torch import flight_recorder
+from .archives import PACKED_ENDING
 from .source import MAX_RECORD, BadInput, Source
 
 _MAX_CHILDREN = 200
@@ -77,9 +78,7 @@ def _load(source: Source) -> _Dump:
 def read(source: Source) -> tuple[Attributes, list[SpanRecord]]:
     """The rank's resource attributes, and its spans, root first."""
     dump = _load(source)
-    numbers = re.findall(
-        r"\d{1,9}", re.sub(r" \(\d+\)|\.(?:json|pkl|pickle|gz)", "", source.path.name)
-    )
+    numbers = re.findall(r"\d{1,9}", re.sub(rf" \(\d+\)|{PACKED_ENDING}", "", source.path.name))
     if not numbers:
         raise BadInput("a flight recorder dump does not hold its rank, so its name must end in it")
     groups = dump["pg_config"].values()
@@ -87,7 +86,8 @@ def read(source: Source) -> tuple[Attributes, list[SpanRecord]]:
     pending = flight_recorder.in_flight(dump)[:_MAX_CHILDREN]
     # A dump has no time of its own, and one without entries has none at all.
     times = [entry["time_created_ns"] for entry in dump.get("entries", ())]
-    end = max(times, default=source.path.stat().st_mtime_ns)
+    on_disk = next(path for path in (source.path, *source.path.parents) if path.exists())
+    end = max(times, default=on_disk.stat().st_mtime_ns)
     trace_id, root_id = (int.from_bytes(os.urandom(length), "big") for length in (16, 7))
     start = min((entry["time_created_ns"] for entry in pending), default=end)
     attributes = clean_attributes(flight_recorder.state(dump))

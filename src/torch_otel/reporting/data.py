@@ -19,11 +19,12 @@ def build(run: Run) -> Report:
     profile = {key: {"count": counts[key], "seconds": ns / 1e9} for key, ns in times.most_common()}
     compiles = [row for _, row in run.rows(schema.COMPILE)]
     warnings, time = list(run.warnings), wall_time.by_category(run)
+    warnings += summary.left_out(run)
     return {
         "run_id": run.id,
         "folder": run.folder and str(run.folder),
         "ranks": run.rank_count,
-        "steps": max(map(summary.step_count, run.processes)),
+        "steps": summary.steps_of_run(run),
         "wall_seconds": sum(time.values()),
         "time": time,
         "missing_categories": sorted({name for p in run.processes for name in p.missing}),

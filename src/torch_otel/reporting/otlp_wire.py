@@ -135,9 +135,19 @@ class OtlpRequest(_Message):
     resource_metrics: tuple[_ResourceItems, ...] = ()
     resource_logs: tuple[_ResourceItems, ...] = ()
 
+    @property
+    def groups(self) -> tuple[_ResourceItems, ...]:
+        return *self.resource_spans, *self.resource_metrics, *self.resource_logs
 
-decode_request = msgspec.json.Decoder(OtlpRequest, strict=False).decode
+
+_decode_requests = msgspec.json.Decoder(OtlpRequest | list[OtlpRequest], strict=False).decode
 _decode_pairs = msgspec.json.Decoder(list[_Pair] | None, strict=False).decode
+
+
+def decode_requests(text: str | bytes) -> list[OtlpRequest]:
+    """From one request, or from an array of them."""
+    found: OtlpRequest | list[OtlpRequest] = _decode_requests(text)
+    return found if isinstance(found, list) else [found]
 
 
 def decode_attributes(raw: msgspec.Raw) -> Attributes:

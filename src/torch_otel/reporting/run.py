@@ -133,6 +133,8 @@ class Process:
     missing: set[str] = field(default_factory=set)  # the categories that it could not measure
     stalls: list[Row] = field(default_factory=list)  # the courier's records, in order
     last_seen: int = 0
+    is_alive: bool = False  # known only from a run folder
+    spans_seen: set[int] = field(default_factory=set)  # only while the run is being read
     open_work: list[Row] = field(default_factory=list)  # the courier's latest word of it
     interrupted: list[Row] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)

@@ -1,27 +1,63 @@
 """Builds a `Run` from lines of OTLP JSON, whoever wrote them and in whatever order."""
 
-import collections
+import contextlib
+import functools
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from torch_otel_exporters.records import Attributes
+
 from .. import schema
 from ..adapters.calls.ranges import is_waiting_collective
 from ..importers.source import BadInput
 from . import step_reader
-from .otlp_wire import OtlpLog, OtlpMetric, OtlpRequest, OtlpSpan, decode_attributes, decode_request
+from .otlp_wire import (
+    OtlpLog,
+    OtlpMetric,
+    OtlpRequest,
+    OtlpSpan,
+    decode_attributes,
+    decode_requests,
+)
 from .run import Process, Row, RowEvent, Run, Series, Total, Wait
 
 _KEPT = {schema.STEP, schema.COMPILE, schema.STALE_CODE, schema.GPU_SUMMARY, schema.PROFILE}
 _KEPT |= {schema.COMPILE_WAIT, schema.STARTUP, schema.CRASH, schema.FLIGHT_RECORD}
-_KEPT |= {schema.CAPTURED_STEP}
+_KEPT |= {schema.CAPTURED_STEP, schema.EXIT}
 _TELL_APART = (schema.RUN_ID, schema.RANK, schema.SERVICE, schema.HOST, schema.PID)
 _PER_CALL = {schema.LOOKUP, schema.REGION, schema.PREGRAPH}
 _PROFILED = f'"{schema.CATEGORY}"'.encode()
 _ERROR_CODES = (2, "STATUS_CODE_ERROR")
+_DAMAGED = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, ValueError)
+
+
+class _Processes(dict[Hashable, Process]):
+    """Ranks are kept apart even if they share one `service.instance.id`, as those of a pod may."""
+
+    def of(self, resource: Attributes, rank: Any = None) -> Process:
+        """With an app's provider, the rank is on spans and points, and not in the resource."""
+        key = resource.get(schema.PROCESS) or resource.get(schema.INSTANCE)
+        key = key or tuple(map(resource.get, _TELL_APART))
+        rank = resource.get(schema.RANK, rank)
+        if key in self and rank is not None and self[key].rank not in (None, rank):
+            key = key, rank
+        if key not in self:
+            self[key] = Process()
+        self[key].resource.update(resource if rank is None else {**resource, schema.RANK: rank})
+        return self[key]
+
+
+def run_ids(line: str | bytes) -> set[str]:
+    """Those that a line of OTLP JSON names in its resources."""
+    with contextlib.suppress(*_DAMAGED):
+        groups = (group for request in decode_requests(line) for group in request.groups)
+        found = (decode_attributes(group.resource.attributes) for group in groups)
+        return {str(resource[schema.RUN_ID]) for resource in found if schema.RUN_ID in resource}
+    return set()
 
 
 def build_run(
@@ -30,15 +66,15 @@ def build_run(
     being_written: Container[str] = (),
 ) -> Run:
     """Each source is an iterable of export requests, under the name that warnings give it."""
-    processes: dict[Any, Process] = collections.defaultdict(Process)
-    warnings, alive = [], set[Process]()
+    processes, warnings = _Processes(), []
     for name, lines in sources.items():
         damaged = 0
         for line in lines:
             try:
-                named = _add_request(processes, decode_request(line))
-                alive.update(named if name in being_written else ())
-            except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, ValueError):
+                for request in decode_requests(line):
+                    for process in _add_request(processes, request):
+                        process.is_alive |= name in being_written
+            except _DAMAGED:
                 damaged += 1
         if damaged:
             warnings.append(f"{name}: {damaged} torn or damaged lines were left out")
@@ -48,7 +84,8 @@ def build_run(
         for rows in (*process.rows.values(), process.stalls):
             rows.sort(key=lambda row: row.start)
         process.steps = dict(sorted(process.steps.items()))
-        if process not in alive and not process.interrupted:
+        process.spans_seen.clear()
+        if not process.is_alive and not process.interrupted:
             process.interrupted = _never_ended(process)
     if any(process.interrupted for process in processes.values()):
         warnings.append("a process died, so counts of calls and steps may lack its last second")
@@ -70,23 +107,29 @@ def _never_ended(process: Process) -> list[Row]:
     return [row._replace(end=process.last_seen, attributes=facts | row.attributes) for row in rows]
 
 
-def _add_request(processes: dict[Any, Process], request: OtlpRequest) -> list[Process]:
+def _add_request(processes: _Processes, request: OtlpRequest) -> list[Process]:
     named = []
-    for group in (*request.resource_spans, *request.resource_metrics, *request.resource_logs):
+    for group in request.groups:
         resource = decode_attributes(group.resource.attributes)
-        process = processes[resource.get(schema.INSTANCE) or tuple(map(resource.get, _TELL_APART))]
-        process.resource.update(resource)
-        named.append(process)
+        named.append(process := processes.of(resource))
+        of_rank = functools.partial(processes.of, resource)
         for scope in group.scope_spans:
             for span in scope.spans:
-                _add_span(process, span)
+                _add_span(process, span, of_rank)
         for scope in group.scope_metrics:
             for metric in scope.metrics:
-                _add_metric(process, metric)
+                _add_metric(process, metric, of_rank)
         for scope in group.scope_logs:
             for record in scope.log_records:
                 _add_log(process, record)
     return named
+
+
+def _is_new(process: Process, span: OtlpSpan) -> bool:
+    """Delivery is at least once. Two spans that only drew the same id differ in their start."""
+    key, count = hash((span.span_id, span.name, span.start_time_unix_nano)), len(process.spans_seen)
+    process.spans_seen.add(key)
+    return len(process.spans_seen) > count
 
 
 def _add_log(process: Process, record: OtlpLog) -> None:
@@ -114,10 +157,13 @@ def _row(span: OtlpSpan) -> Row:
     return Row(span.name, span.span_id, span.parent_span_id, start, end, attributes, events, error)
 
 
-def _add_span(process: Process, span: OtlpSpan) -> None:
+def _add_span(process: Process, span: OtlpSpan, of_rank: Callable[[Any], Process]) -> None:
     kind = span.name.partition(" ")[0]
     process.last_seen = max(process.last_seen, span.end_time_unix_nano)
     is_profiled = _PROFILED in bytes(span.attributes)
+    # A step that comes twice only replaces itself in the table, which saves remembering millions.
+    if (kind != schema.STEP or is_profiled) and not _is_new(process, span):
+        return
     if is_waiting_collective(kind):
         seconds = (span.end_time_unix_nano - span.start_time_unix_nano) / 1e9
         process.waits.append(Wait(span.start_time_unix_nano, seconds, kind.partition(":")[2]))
@@ -127,11 +173,14 @@ def _add_span(process: Process, span: OtlpSpan) -> None:
         return  # most spans end here, with their attributes never decoded
     row = _row(span)
     if schema.RUN_ID in row.attributes:  # an app's provider has these on the spans
+        process = of_rank(row.get(schema.RANK))
         process.resource |= {key: row.get(key) for key in schema.ON_SPANS if key in row.attributes}
     if kind == schema.STEP and not is_profiled and not row.get(schema.INTERRUPTED):
         step_reader.add_span(process, row, span.trace_id)
         if row.error is None and schema.GPU_BUSY not in row.attributes:
             return  # a million of these would take gigabytes
+    if kind == schema.STEP and not is_profiled and not _is_new(process, span):
+        return
     if is_profiled:
         _add_profiled(process, kind, row)
     elif kind in _KEPT:
@@ -152,11 +201,13 @@ def _add_profiled(process: Process, kind: str, row: Row) -> None:
         process.profiled_calls.append(row)
 
 
-def _add_metric(process: Process, metric: OtlpMetric) -> None:
+def _add_metric(process: Process, metric: OtlpMetric, of_rank: Callable[[Any], Process]) -> None:
     data = metric.sum or metric.histogram
     for point in data.data_points if data else ():
+        given = decode_attributes(point.attributes)
+        process = of_rank(given[schema.RANK]) if schema.RANK in given else process
         process.last_seen = max(process.last_seen, point.time_unix_nano)
-        labels = frozenset((k, str(v)) for k, v in decode_attributes(point.attributes).items())
+        labels = frozenset((key, str(value)) for key, value in given.items())
         series = Series(metric.name, labels, point.start_time_unix_nano)
         total = Total(point.as_int or point.as_double or point.sum or 0, point.count, point.min)
         # A running total only grows, so the largest is the latest, wherever its line is.

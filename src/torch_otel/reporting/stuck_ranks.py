@@ -10,6 +10,7 @@ from ..adapters.calls.ranges import is_waiting_collective
 from .run import Process, Row
 
 _LEAST_HANG = 5.0  # seconds
+_RECOVERED_FOR = 2 * 10**9
 _CALL = re.compile(r"(.*)#(\d*) (\S*) \[(.*)\]")
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
 
@@ -38,13 +39,18 @@ class Stuck:
         self.groups = {group: set(map(int, ranks.split(","))) for group, _, ranks in groups}
 
     @property
+    def has_work(self) -> bool:
+        is_in_a_step = schema.STEP_NUMBER in self.row.attributes
+        return self.activity == "input" or (is_in_a_step and self.activity != "busy")
+
+    @property
     def is_waiting(self) -> bool:
-        if self.activity in ("compile", "input"):
+        if self.activity in ("compile", "input", "busy"):
             return False
         innermost = self.row.get(schema.STACK, "").rpartition("\n")[2]
         return (
             bool(self.calls)
-            or self.activity == "collective"
+            or self.activity in ("collective", "idle")
             or "/torch/distributed/distributed_c10d.py" in innermost
         )
 
@@ -60,7 +66,8 @@ class Stuck:
 
 def failure(process: Process) -> Row | None:
     """The span with the exception that ended the process."""
-    last = next(reversed(process.steps), None)
+    goes_on = process.is_alive or bool(process.rows[schema.EXIT])
+    last = None if goes_on else next(reversed(process.steps), None)
     steps = process.rows[schema.STEP]
     failed = [row for row in steps if row.error is not None and process.step_key(row) == last]
     own = [row for row in failed if not row.get(schema.INTERRUPTED)]
@@ -79,7 +86,9 @@ def _last_stall(process: Process) -> Row | None:
     later = [step for step in process.steps.values() if step.end > last.start]
     if len(later) > (failed is not None and failed.name != schema.CRASH):
         return None
-    if failed:
+    # Progress that comes with the exception, as a clean-up makes, is no recovery.
+    over = next((row for row in process.stalls if row.start > last.start), None)
+    if failed and not (over and failed.end - over.start > _RECOVERED_FOR):
         return last._replace(attributes=failed.attributes | last.attributes)
     if any(row.id == last.id for row in process.interrupted) or process.stalls[-1] is last:
         return last
@@ -93,6 +102,9 @@ def stuck_ranks(processes: tuple[Process, ...]) -> list[Stuck]:
     for process in processes:
         if row := next(iter(process.rows[schema.FLIGHT_RECORD]), None) or _last_stall(process):
             found.append(Stuck(process, row))
+    # Ranks that wait to be given work say nothing of a hang, unless another is stuck at its own.
+    if not any(stuck.has_work for stuck in found):
+        found = [stuck for stuck in found if stuck.activity != "idle"]
     is_long = any(stuck.activity is None or stuck.seconds >= _LEAST_HANG for stuck in found)
     return found if is_long else []
 

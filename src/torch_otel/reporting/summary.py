@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch_otel_exporters.records import Attributes
 
 from .. import schema
+from . import words
 from .run import Process, Row, Run, Total
 
 
@@ -171,6 +172,33 @@ def step_count(process: Process) -> int:
     counted = sum(total.samples for _, total in process.totals_of(schema.STEP_DURATION.name))
     cut_short = sum(row.get(schema.INTERRUPTED, False) for row in process.rows[schema.STEP])
     return max(counted, len(process.steps) + cut_short)
+
+
+def by_rank(run: Run) -> dict[int | None, list[Process]]:
+    """Where there are ranks, a process without one is their launcher or a helper, and is left out."""
+    ranks: dict[int | None, list[Process]] = collections.defaultdict(list)
+    for process in run.processes:
+        ranks[process.rank].append(process)
+    if len(ranks) > 1:
+        ranks.pop(None, None)
+    return ranks
+
+
+def steps_of_run(run: Run) -> int:
+    """Ranks take the same steps, and a restart takes them again. Other processes add their own."""
+    counts: collections.Counter[tuple[int | None, int]] = collections.Counter()
+    for rank, processes in by_rank(run).items():
+        for process in processes:
+            counts[rank, process.attempt] += step_count(process)
+    return max(counts.values())
+
+
+def left_out(run: Run) -> list[str]:
+    """A warning about steps that the totals of the ranks do not have."""
+    others = [] if None in by_rank(run) else [p for p in run.processes if p.rank is None]
+    steps = sum(map(step_count, others))
+    what = f"{words.count(steps, 'step')} of processes that are not ranks"
+    return [f"the count of steps and the wall time leave out {what}"] if steps else []
 
 
 def gpu_rows(process: Process) -> list[Row]:

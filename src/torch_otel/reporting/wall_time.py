@@ -127,13 +127,30 @@ def _of_rank(attempts: list[Process], lost: dict[int, Redone]) -> Seconds:
     return {name: sum(part.get(name, 0.0) for part in parts) for name in CATEGORIES}
 
 
+def _covered(processes: list[Process]) -> float:
+    """The seconds in which at least one of these was running."""
+    total = reached = 0
+    for start, end in sorted((_first_seen(process), process.last_seen) for process in processes):
+        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+    return total / 1e9
+
+
+def _of_processes(processes: list[Process], lost: dict[int, Redone]) -> Seconds:
+    """Jobs that follow each other add up. Those that run side by side are scaled down to the clock."""
+    ordered = sorted(processes, key=lambda p: (p.attempt, summary.step_count(p)))
+    attempts = list({process.attempt: process for process in ordered}.values())
+    seconds = _of_rank(attempts, lost)
+    others = [p for p in ordered if p not in attempts and (p.steps or p.rows[schema.COMPILE])]
+    if not others:
+        return seconds
+    each = [seconds, *(_of_rank([process], {}) for process in others)]
+    total = {name: sum(part[name] for part in each) for name in CATEGORIES}
+    whole = max(_covered(attempts + others), sum(seconds.values()))
+    scale = min(1.0, whole / (sum(total.values()) or 1.0))
+    return {name: time * scale for name, time in total.items()}
+
+
 @functools.lru_cache(maxsize=2)
 def by_category(run: Run) -> Seconds:
-    """Of several processes with one rank and attempt, the one with the most steps counts."""
-    ranks: dict[int | None, dict[int, Process]] = collections.defaultdict(dict)
-    for process in sorted(run.processes, key=lambda p: (p.attempt, summary.step_count(p))):
-        ranks[process.rank][process.attempt] = process
-    if len(ranks) > 1:
-        ranks.pop(None, None)  # a launcher, or a helper
-    each = [_of_rank(list(attempts.values()), redone(run)) for attempts in ranks.values()]
+    each = [_of_processes(processes, redone(run)) for processes in summary.by_rank(run).values()]
     return {name: sum(rank[name] for rank in each) / len(each) for name in CATEGORIES}

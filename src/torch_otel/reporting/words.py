@@ -1,6 +1,7 @@
 """Numbers and lists in plain words."""
 
 import itertools
+import re
 from collections.abc import Iterable
 
 
@@ -21,7 +22,12 @@ def error(text: str | None) -> str:
 
     A long one is cut in the middle, because its cause often comes last.
     """
-    text = " ".join((text or "").partition("\n\n")[0].partition("\n  Hint: ")[0].split())
+    text = " ".join(
+        re.sub(r"^(\S+:)?\s+", r"\1 ", text or "")
+        .partition("\n\n")[0]
+        .partition("\n  Hint: ")[0]
+        .split()
+    )
     return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
 
 

@@ -2,9 +2,7 @@
 
 import functools
 import subprocess
-import sysconfig
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -12,9 +10,9 @@ import msgspec
 from torch_otel_exporters.records import Attributes
 
 from .. import schema
+from ..user_code import is_users_file
 
 _TIMEOUT, _MAX_FRAMES = 2.0, 60
-_NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
 
 
 class Frame(NamedTuple):
@@ -67,11 +65,7 @@ def stack_attributes(frames: list[Frame]) -> Attributes:
     lines = (
         f'  File "{file}", line {line}, in {name}' for file, line, name in frames[:_MAX_FRAMES]
     )
-    own = (
-        f for f in frames if "-packages/" not in f.file and not f.file.startswith(_NOT_THE_USERS)
-    )
-    launchers = ("torch-otel", "torchrun")
-    place = next((frame for frame in own if Path(frame.file).name not in launchers), frames[0])
+    place = next((frame for frame in frames if is_users_file(frame.file)), frames[0])
     return {
         schema.STACK: "\n".join(reversed(list(lines))),
         schema.STALL_LOCATION: f"{place.file}:{place.line}",

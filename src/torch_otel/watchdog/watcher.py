@@ -23,11 +23,11 @@ def _is(span: SpanRecord, name: str) -> bool:
 class JobWatcher:
     """Joins the spans that the job announced with its open work, and logs those that run long."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, pid: int) -> None:
         self._open_work = OpenWork(descriptor)
         self._next_report: dict[int, float] = {}
         self._gauges: Points = {(schema.COMPILES_ACTIVE, ()): 0}
-        self._stalls = Stalls(self._open_work)
+        self._stalls = Stalls(self._open_work, pid)
         self._findings: dict[int, Attributes] = {}  # by span id: its latest stack, and its stall
         self._stalled_steps: set[int] = set()
         self._told_as_open: set[int] = set()

@@ -126,7 +126,12 @@ def uses(x, extra=None):
             "type(x) changed from Tensor to Parameter",
         ),
         ((X, None), (X, "add"), "type", "type(extra) changed from None to str"),
-        ((X, "add"), (X, "a # b"), "value", "extra changed from 'add' to 'a # b'"),
+        (
+            (X, "add"),
+            (X, "a # b"),
+            "value",
+            "extra changed from <str of length 3> to <str of length 5>",
+        ),
         ((X, True), (X, False), "value", "extra changed"),
         ((X, [X]), (X, [X, X + 1]), "container", "len(extra) changed from 1 to 2"),
         ((X, {"a": 1}), (X, {"b": 1}), "container", "extra"),

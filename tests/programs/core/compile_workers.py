@@ -2,7 +2,7 @@
 
 import os
 
-import psutil
+import couriers
 import torch
 from torch._inductor.async_compile import AsyncCompile
 
@@ -11,6 +11,4 @@ import torch_otel
 torch_otel.instrument()
 torch._inductor.config.compile_threads = 2
 assert AsyncCompile.process_pool().submit(os.getpid).result(300) != os.getpid()
-print(
-    sum("torch_otel_exporters.courier.main" in c.cmdline() for c in psutil.Process().children(True))
-)
+print(couriers.count())

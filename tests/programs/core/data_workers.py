@@ -2,7 +2,7 @@
 
 import sys
 
-import psutil
+import couriers
 import torch
 
 import torch_otel
@@ -27,7 +27,4 @@ if __name__ == "__main__":
             Data(), num_workers=2, multiprocessing_context=sys.argv[1]
         ):
             function(batch)
-            children = [
-                c for c in psutil.Process().children(recursive=True) if c.status() != "zombie"
-            ]
-            print(sum("torch_otel_exporters.courier.main" in c.cmdline() for c in children))
+            print(couriers.count())

@@ -6,13 +6,13 @@ import signal
 import sys
 import time
 
-import psutil
+from own_courier import own_courier
 
 import torch_otel
 
 ending = sys.argv[1]
 torch_otel.instrument()
-(courier,) = psutil.Process().children()
+courier = own_courier()
 numbers = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
 with torch_otel.step():
     with torch_otel.span("before"):

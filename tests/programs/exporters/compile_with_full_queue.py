@@ -1,15 +1,13 @@
 """Stops its courier, fills the queue with spans, and then compiles."""
 
-import psutil
 import torch
+from own_courier import own_courier
 
 import torch_otel
 
 torch_otel.instrument()
 torch_otel.flush(60)
-(courier,) = [
-    c for c in psutil.Process().children() if "torch_otel_exporters.courier.main" in c.cmdline()
-]
+courier = own_courier()
 function = torch.compile(lambda x: x + 1, backend="eager")
 courier.suspend()
 for size in (8000, 1):

@@ -3,9 +3,10 @@
 import os
 import time
 
-import psutil
+from own_courier import own_courier
 
 from torch_otel_exporters import journal
+from torch_otel_exporters.children import is_alive
 from torch_otel_exporters.client import CourierClient
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.records import Instrument, SpanRecord
@@ -23,9 +24,10 @@ def kill_courier():
     while client.journal.header[journal.COMMITTED] < end:
         assert time.monotonic() < deadline
         time.sleep(0.02)
-    (courier,) = psutil.Process().children()
+    courier = own_courier()
     courier.kill()
-    courier.wait(60)
+    while is_alive(courier.pid):
+        time.sleep(0.02)
 
 
 if not os.fork():

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-import psutil
+from own_courier import own_courier
 
 from torch_otel_exporters.client import CourierClient
 from torch_otel_exporters.journal import Kind, encode_frame
@@ -31,7 +31,7 @@ for name in ("running", "queued"):
     client.run_task([sys.executable, __file__, name])
 wait_for_file("started")
 time.sleep(1.5)  # the courier commits twice a second
-psutil.Process().children()[0].kill()
+own_courier().kill()
 client.flush(1)
 os.mkdir("killed")
 assert client.flush(60)

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-import psutil
+from own_courier import own_courier
 
 import torch_otel
 
@@ -16,7 +16,7 @@ with torch_otel.step():
     pass
 assert torch_otel.flush(60)
 assert not any(os.path.exists(f"/proc/self/fd/{number}") for number in closed)
-(courier,) = psutil.Process().children()
+courier = own_courier()
 assert 2 not in closed or os.readlink(f"/proc/{courier.pid}/fd/2") == os.devnull
 with torch_otel.step():
     os.kill(os.getpid(), signal.SIGKILL)

@@ -3,6 +3,7 @@
 #define PY_SSIZE_T_CLEAN
 #include "calls.h"
 #include "device.h"
+#include "operator_watch.h"
 #include "plain_scope.h"
 #include "ranges.h"
 #include "steps.h"
@@ -341,6 +342,7 @@ PyMethodDef methods[] = {
     METHOD(stop, METH_NOARGS),
     METHOD(set_open_work, METH_O),
     METHOD(mute, METH_O),
+    METHOD(watch_operators, METH_O),
     METHOD(hold_lookup, METH_NOARGS),
     METHOD(claim_miss, METH_NOARGS),
     METHOD(resume, METH_VARARGS),

@@ -10,6 +10,7 @@ import string
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ..._torch import literals
 from .causes import Cause
 
 # These quote the user's values or code, so rows that need them are off without `capture_values`.
@@ -60,20 +61,20 @@ TABLE = (
     Row("list sizes", "shape", "size", "parameter, marked, listed, pinned", _LIST_SOURCES),
     Row("layout", "shape", "stride, argument, unchanged", "", "Pass `{variable}.clone(memory_format=torch.contiguous_format)` as `{variable}` in every call."),
     Row("each rank", "shape", "few cases", "", _WARM_UP),
-    Row("convert", "dtype", "argument, unchanged", "", "Pass `{variable}.to(torch.{usual})` as `{variable}`. All calls then compute in {usual}."),
     Row("detach", "requires_grad", "argument, no grad", "", "Pass `{variable}.detach()` as `{variable}`; no gradient is recorded in this call anyway."),
     Row("require grad", "requires_grad", "argument, unchanged, floating", "parameter", "Where it has none, pass `{variable}.detach().requires_grad_()` as `{variable}`. Its gradient is then computed too."),
     Row("inference tensor", "type", "inference tensor, argument, unchanged", "", "Pass `{variable}.clone()` as `{variable}` in every call; the copy follows the mode that is on."),
-    Row("one kind of number", "type", "number, argument", "", "Pass `float({variable})` as `{variable}` in every call."),
+    Row("one kind of number", "type", "number, argument, arithmetic, exact as a float", "", "Pass `float({variable})` as `{variable}` in every call."),
     Row("set it first", "type", "first use, assigned", "", "The function sets `{variable}` on its first call. Give it that value before then{assignment}."),
     Row("one class", "type", "class defined again", "", "Define the class `{name}` once, outside the code that runs again."),
-    Row("keep the tensor", "type", "overwritten", "argument", "Keep the tensor in `{variable}`, and update it in place with `{variable}.fill_(value)`."),
+    Row("keep the tensor", "type", "overwritten, fits its tensor", "argument", "Keep the tensor in `{variable}`, and update it in place with `{variable}.fill_(value)`."),
     Row("wait first", "type", "pending collective, argument", "", "Where it comes from a collective, pass `{variable}.wait()` as `{variable}`."),
     Row("view of a parameter", "type", "parameter or not, argument", "", "Pass `{variable}.view_as({variable})` as `{variable}` in every call. A view of a parameter is a plain tensor, and passes gradients on."),
     Row("optional", "type", "few cases", "", _WARM_UP),
+    Row("each kind of number", "type", "number", "", _WARM_UP),
 
-    Row("learning rate", "value", "learning rate", "", "Where the optimizer is made, put its learning rate in a tensor: `lr=torch.tensor(lr)`. Schedulers update it in place."),
-    Row("betas", "value", "betas", "", "Before each optimizer step, for each group in its param_groups, run `group['betas'] = tuple(map(torch.as_tensor, group['betas']))`."),
+    Row("learning rate", "value", "learning rate", "", "Where the optimizer is made, put its learning rate in a tensor: `lr=torch.tensor(lr, dtype=torch.float64)`. Schedulers update it in place."),
+    Row("betas", "value", "betas", "", "Before each optimizer step, for each group in its param_groups, run `group['betas'] = tuple(torch.as_tensor(beta, dtype=torch.float64) for beta in group['betas'])`."),
     Row("index outside", "value", "list index, own line", "", "Look up `{expression}` outside the compiled code, and pass the result in."),
     Row("compile a part", "value", "per instance", "arithmetic", "Compile only the parts that do not read it, such as `{part}`, in place of the whole of each."),
     Row("loop body", "value", "loop", "text", _COMPILE_THE_BODY),
@@ -82,10 +83,10 @@ TABLE = (
     Row("each flag", "value", "flag", "per instance", _WARM_UP),
     Row("condition outside", "value", "condition", "", "Work out `{expression}` outside the compiled code, and pass the result in. Each outcome is compiled once."),
     Row("side effect outside", "value", "side effect, own line", "", "Move `{expression}` out of the compiled function, to its caller, and return what that needs."),
-    Row("number outside", "value", "number, worked out, own line", "", "Work out `{expression}` outside the compiled code, and pass it in as a tensor: `torch.tensor({expression})`."),
-    Row("factor", "value", "number, factor, own line", "", "Keep `{variable}` in a tensor, such as `torch.tensor({new})`, and multiply the operand by it in place of passing `{expression}`."),
-    Row("tensor", "value", "number, arithmetic", "", "Keep `{variable}` in a tensor: give it `torch.tensor({new})` where it now gets {new}, and likewise for its other values."),
-    Row("tensor counter", "value", "number, counter", "", "Where `{variable}` gets its first value, put that in a tensor, such as `torch.tensor(0)`. Then `+=` updates it in place."),
+    Row("number outside", "value", "number, worked out, own line", "", "Work out `{expression}` outside the compiled code, and pass it in as a tensor: `torch.tensor({expression}{dtype})`."),
+    Row("factor", "value", "number, factor, own line", "", "Keep `{variable}` in a tensor, such as `torch.tensor({new}{dtype})`, and multiply the operand by it in place of passing `{expression}`."),
+    Row("tensor", "value", "number, arithmetic", "", "Keep `{variable}` in a tensor: give it `torch.tensor({new}{dtype})` where it now gets {new}, and likewise for its other values."),
+    Row("tensor counter", "value", "number, counter", "", "Where `{variable}` gets its first value, put that in a tensor, such as `torch.tensor(0{dtype})`. Then `+=` updates it in place."),
     Row("text outside", "value", "text, argument", "condition", "Each text is a constant of the graph. Turn `{variable}` into tensors outside the compiled code, and pass those in."),
     Row("list a number", "value", "whole number, size", "listed, symbolic", _LIST_SOURCES),
     Row("allow dynamic", "value", "whole number, static, argument, passed on", "", "With dynamic=False each value of `{variable}` is a constant. Pass `dynamic=True` to torch.compile instead."),
@@ -96,7 +97,7 @@ TABLE = (
     Row("write outside", "container", "written into, own line", "", "Torch guards on all keys of a dict that the function writes into. Read and write `{expression}` outside the compiled code, and pass only tensors in and out."),
     Row("each key", "container", "few cases", "", _WARM_UP),
     Row("loop over items", "container", "loop", "", _COMPILE_THE_BODY),
-    Row("patch first", "function_patched", "patched", "", "Replace `{variable}` before the first call, and leave it so."),
+    Row("patch first", "function_patched", "patched", "", "If the earlier calls may use the new `{variable}` too, replace it before the first call, and leave it so."),
     Row("define once", "function_patched", "recreated", "per instance", "Create `{variable}` once, outside the code that runs again, and reuse that object."),
     Row("call outside", "function_patched", "passed function", "", "Each function passed as `{variable}` is traced into a graph of its own. Call it outside the compiled code and pass its result in, or call with each during warm-up."),
 
@@ -142,7 +143,9 @@ def fix_for(causes: Iterable[Cause], capture_values: bool) -> str | None:
     texts: dict[str, list[dict[str, str]]] = {}
     for cause in causes:
         fields = {**cause.fields, "variable": cause.variable or ""}
-        # A cause's `without_values` has masked its variable, which can then not be typed.
+        # A variable with a masked key cannot be typed.
+        if literals.DESCRIPTION.search(fields["variable"]):
+            del fields["variable"]
         if not capture_values:
             fields = {k: v for k, v in fields.items() if k not in PRIVATE_FIELDS and "[" not in v}
             fields["assignment"] = ""

@@ -7,9 +7,9 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..._torch import literals
 from ..._torch.guard_text import (
     Place,
-    find_place,
     first_variable,
     parse_reason,
     readable,
@@ -36,9 +36,27 @@ class Cause(NamedTuple):
     source: str = ""  # torch's own expression for the variable
     facts: frozenset[str] = frozenset()  # what `advice.TABLE` chooses a row by
     fields: Mapping[str, str] = types.MappingProxyType({})  # what a row's text is filled in with
+    texts: tuple[literals.Text, ...] = ()  # those that `detail` only describes, in its order
 
     def knowing(self, facts: Iterable[str], **fields: str) -> Cause:
         return self._replace(facts=self.facts.union(facts), fields={**self.fields, **fields})
+
+    def with_text(self) -> Cause:
+        detail = self.detail
+        for text in self.texts:
+            detail = detail.replace(literals.describe(text), repr(text[:80]), 1)
+        return self._replace(detail=detail)
+
+    def without_text(self, is_name: Callable[[str], bool]) -> Cause:
+        """Values are described already, but a dictionary's key can be the user's data too."""
+        variable = self.variable and literals.hide_all_but_names(self.variable, is_name)
+        fields = {
+            name: text
+            for name, text in self.fields.items()
+            if name not in ("marks", "sources", "assignment") or variable == self.variable
+        }
+        detail = literals.hide_all_but_names(self.detail, is_name)
+        return self._replace(detail=detail, variable=variable, fields=fields)
 
     def without_values(self) -> Cause:
         variable = self.variable and without_literals(self.variable)
@@ -84,7 +102,9 @@ _CALLABLES = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, t
 
 def _show(value: Any) -> str | None:
     """Only values whose repr is short, and runs none of the user's code."""
-    if value is None or type(value) in (bool, int, float, str) or type(value).__name__ == "dtype":
+    if type(value) in (str, bytes):
+        return literals.describe(value)
+    if value is None or type(value) in (bool, int, float) or type(value).__name__ == "dtype":
         return repr(value)[:80] if not isinstance(value, int) or abs(value) < 1 << 256 else None
     return None
 
@@ -208,6 +228,9 @@ def _classify(guard: str, lookup: Lookup) -> Cause:
         if pattern.search(guard):
             name = first_variable(text)
             return Cause(kind, f"{name or 'an input'} {what}", name)
+    if found := re.fullmatch(r"\S*os\.environ\S*\[b?('\w+')\] == (<\w+ of length \d+>)", text):
+        name, now = f"os.environ[{found[1]}]", _show(lookup(guard.partition(" == ")[0]))
+        return Cause("global_state", change(name, found[2], now), name)
     if _GLOBAL.search(guard):
         names = guard.partition("GLOBAL_STATE changed:")[2].split()
         return Cause(
@@ -253,7 +276,7 @@ def _classify(guard: str, lookup: Lookup) -> Cause:
         return _shape_cause(guard, text, variable, lookup)
     if _CONTAINER.search(guard):
         return _container_cause(guard, lookup)
-    if found := re.fullmatch(r"([^ ]+) (?:==|is) (.+)", guard):
+    if found := re.fullmatch(r"""((?:[^ '"]|'[^']*'|"[^"]*")+) (?:==|is) (.+)""", guard):
         name = readable(found[1])
         if _is_literal(found[2]):
             old, now = found[2][:80], lookup(found[1])
@@ -273,7 +296,10 @@ def _differs_only_in_type(old: str, new: str | None) -> bool:
 
 def _is_literal(text: str) -> bool:
     return bool(
-        re.match(r"""[-\d'"(\[{]|b['"]|(?:True|False|inf|nan|torch\.\w+)$|device\(""", text)
+        re.match(
+            r"""[-\d(\[{]|<(?:str|bytes) of |frozenset\(|(?:True|False|inf|nan|torch\.\w+)$|device\(""",
+            text,
+        )
     )
 
 
@@ -304,14 +330,20 @@ def about(cause: Cause, source: str) -> Cause:
 
 def classify(reason: str, lookup: Lookup = lambda _: UNKNOWN) -> Cause:
     """Any text gets a cause. Text that is not understood gives `other`, and is kept."""
-    parsed = parse_reason(reason[:20_000])
-    cause = _classify(parsed.guard[:2000], lookup)
+    parsed = parse_reason(reason)
+    guard, texts = literals.hide_compared_values(parsed.guard)
+    cause = _classify(guard[:2000], lookup)
+    if len(literals.DESCRIPTION.findall(cause.detail)) > len(texts):
+        now = lookup(guard.partition(" == ")[0])
+        texts += [now] if type(now) in (str, bytes) else []
     if cause.kind == "value" and (cause.variable or "").endswith(".training"):
         cause = cause.knowing({"flag", "train or eval"})
     if cause.variable and not cause.source:
-        source = first_variable(parsed.guard[:2000]) or ""
+        source = first_variable(guard[:2000]) or ""
         cause = cause._replace(source=source if readable(source).startswith(cause.variable) else "")
-    return cause._replace(detail=cause.detail[:400], place=parsed.place, entry=parsed.entry)
+    return cause._replace(
+        detail=cause.detail[:400], place=parsed.place, entry=parsed.entry, texts=tuple(texts)
+    )
 
 
 def _distance(cause: Cause, failures: Sequence[LeafFailure] | None) -> tuple[int, ...]:
@@ -332,5 +364,7 @@ def closest_cause(
     if best.place is None:
         # A tensor's failure names no line, but its guard does.
         own = (f for f in known.get(best.entry or "", ()) if readable(f.source) == best.variable)
-        best = best._replace(place=next(filter(None, (find_place(f.text) for f in own)), None))
+        best = best._replace(
+            place=next(filter(None, (parse_reason(f.text).place for f in own)), None)
+        )
     return best, others

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ... import schema
-from ..._torch import compile_settings, guard_text, skips
+from ..._torch import compile_settings, guard_text, literals, skips
 from ..._torch.frames import FrameInfo, split_resume_name
 from ..._torch.guard_tree import LeafFailure
 from ...compilation import CacheLookup, Compilation, GraphBreak
 from ...core.folds import Folds
 from ...core.span import Span
-from . import advice, compile_events, cuda_graphs
+from . import advice, compile_events, cuda_graphs, source_names
 from .causes import Cause
 from .explanation import Explanation
 from .names import FunctionNames
@@ -100,6 +100,18 @@ class CompileSpan:
         self.failed_phase: str | None = None
         self.folds = Folds("other steps")
         self._capture_values = span.tracer.capture_values
+        self._capture_text = span.tracer.capture_text
+
+    def _shown(self, cause: Cause) -> Cause:
+        if not self._capture_values:
+            return cause.without_values()
+        if self._capture_text:
+            return cause.with_text()
+        return cause.without_text(lambda word: source_names.is_name(word, self.frame, cause.place))
+
+    def _message(self, text: str) -> str:
+        """One of torch's, which may quote the values that it traced."""
+        return text if self._capture_text else literals.hide_in_message(text)
 
     def phase_began(self, name: str) -> None:
         self.attempts += name.startswith("compile_attempt_")
@@ -137,7 +149,9 @@ class CompileSpan:
         failures: Mapping[str, Sequence[LeafFailure]] | None = None,
         comparison: Comparison | None = None,
     ) -> None:
-        self.explanation = Explanation(reasons, self._capture_values, failures, comparison)
+        self.explanation = Explanation(
+            reasons, self._shown, self._capture_values, failures, comparison
+        )
         self.show_explanation()
         if others := self.explanation.others:
             lines = [f"{other.entry}: {other.kind}: {other.detail}" for other in others]
@@ -151,7 +165,7 @@ class CompileSpan:
     def add_graph_break(self, message: str, file: str | None, line: int | None, time: int) -> None:
         if (file, line) in self.breaks:
             return
-        found, explanation = compile_events.parse_graph_break(message, file, line)
+        found, explanation = compile_events.parse_graph_break(self._message(message), file, line)
         if not self._capture_values:
             found = dataclasses.replace(
                 found, type=guard_text.without_literals(found.type), hint=None
@@ -184,6 +198,8 @@ class CompileSpan:
         elif lookup := compile_events.parse_cache_event(name, fields):
             if not self._capture_values:
                 lookup = dataclasses.replace(lookup, bypass_reason=None)
+            elif reason := lookup.bypass_reason:
+                lookup = dataclasses.replace(lookup, bypass_reason=self._message(reason))
             self.caches.append(lookup)
             attributes = {
                 schema.CACHE_NAME: lookup.cache,
@@ -232,7 +248,7 @@ class CompileSpan:
         }
 
     def _name(self, variable: str) -> str:
-        return variable if self._capture_values else guard_text.without_literals(variable)
+        return self._shown(Cause("other", "", variable)).variable or ""
 
     def _outcome(self, failure: Failure | None) -> tuple[str, bool]:
         """The outcome, and whether it is an error."""
@@ -291,7 +307,7 @@ class CompileSpan:
             else None,
         }
         if failure and is_error:
-            span.fail(failure.type, failure.message)
+            span.fail(failure.type, self._message(failure.message))
             soft = (
                 self.kind == "forward"
                 and not (frame and frame.must_compile)

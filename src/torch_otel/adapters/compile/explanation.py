@@ -4,7 +4,7 @@ import inspect
 import linecache
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ... import schema
@@ -12,7 +12,7 @@ from ..._torch.frames import FrameInfo
 from ..._torch.guard_text import Place
 from ..._torch.guard_tree import LeafFailure
 from ..._torch.traced_graph import TracedGraph
-from . import advice, causes, root_causes, usage
+from . import advice, causes, precision, root_causes, usage
 from .causes import Cause
 from .root_causes import Comparison
 
@@ -25,11 +25,16 @@ class Explanation:
     def __init__(
         self,
         reasons: Sequence[str],
+        shown: Callable[[Cause], Cause],
         capture_values: bool,
         failures: Mapping[str, Sequence[LeafFailure]] | None = None,
         comparison: Comparison | None = None,
     ) -> None:
-        """A log has only `reasons`; a live job also has the failed guards and the frame."""
+        """A log has only `reasons`; a live job also has the failed guards and the frame.
+
+        `shown` takes out of a cause whatever may not be exported.
+        """
+        self._shown = shown
         self._capture_values, self._comparison = capture_values, comparison
         lookup = comparison.lookup if comparison else lambda _: causes.UNKNOWN
         named, others = causes.closest_cause(reasons, failures, lookup)
@@ -37,9 +42,6 @@ class Explanation:
         if comparison:
             self.causes = comparison.root_causes(named, (failures or {}).get(named.entry or ""))
         self.others = [self._shown(cause) for cause in others]
-
-    def _shown(self, cause: Cause) -> Cause:
-        return cause if self._capture_values else cause.without_values()
 
     def add_usage(self, graph: TracedGraph) -> None:
         if comparison := self._comparison:
@@ -61,6 +63,18 @@ class Explanation:
         """Let go of the frame's variables."""
         self._comparison = None
 
+    def _safe_to_advise(self, shown: list[Cause]) -> list[Cause]:
+        """A number's form is chosen for this call's dtypes, and may change a call with others."""
+        if all(cause.kind != "dtype" for cause in (*self.causes, *self.others)):
+            return shown
+        return [
+            cause._replace(
+                facts=cause.facts - {"exact as a float", "fits its tensor"},
+                fields={name: text for name, text in cause.fields.items() if name != "dtype"},
+            )
+            for cause in shown
+        ]
+
     def attributes(self, frame: FrameInfo | None) -> dict[str, Any]:
         shown = [self._shown(cause) for cause in self.causes[:MAX_CAUSES]]
         first, more = shown[0], len(self.causes) - len(shown)
@@ -76,7 +90,7 @@ class Explanation:
             schema.CAUSE_ENTRY: None if first.entry == "None" else first.entry,
             schema.CAUSE_LOCATION: place and f"{place.file}:{place.line}",
             schema.CAUSE_SOURCE: place and place.source,
-            schema.FIX: advice.fix_for(shown, self._capture_values),
+            schema.FIX: advice.fix_for(self._safe_to_advise(shown), self._capture_values),
             schema.EXPECTED: (
                 any("train or eval" in cause.facts for cause in shown)
                 and all(cause.facts & {"train or eval", "requires_grad"} for cause in self.causes)
@@ -107,17 +121,34 @@ def _with_usage(cause: Cause, graph: TracedGraph, value: Any) -> Cause:
     if (
         cause.kind in ("value", "container")
         or "pinned" in facts | cause.facts
-        or "first use" in cause.facts
+        or cause.facts & {"first use", "number"}
     ):
         name = re.findall(r"\w+", root_causes.INDEX.sub("", cause.variable or "") or "_")[-1]
         use = usage.find_use(name, value, graph)
         if cause.kind != "shape" or use.kind == "loop":
             facts.add(use.kind)
             fields = {"expression": use.expression} if use.expression else {}
+        if "number" in cause.facts and type(value) in (int, float):
+            if precision.is_exact_as_a_float(value, use.operations):
+                facts.add("exact as a float")
+            if (dtype := _dtype_argument(value, cause.fields.get("old", "0"), use)) is not None:
+                fields["dtype"] = dtype
         if use.kind in usage.SHOWN_AT_THEIR_LINE:
             place = Place(use.file, use.line, None)
             facts |= set() if "-packages/" in use.file else {"own line"}
+    if "overwritten" in cause.facts and precision.fits_its_tensor(
+        value, cause.fields["held_as"], graph.input_dtypes()
+    ):
+        facts.add("fits its tensor")
     return cause._replace(place=place).knowing(facts, **fields)
+
+
+def _dtype_argument(value: float, old: str, use: usage.Use) -> str | None:
+    if not old.lstrip("-").isdecimal() and abs(value) < 2**53:
+        value = float(value)  # the tensor must hold its earlier value too
+    if use.kind == "counter":  # it meets no tensor
+        return "" if isinstance(value, int) else ", dtype=torch.float64"
+    return precision.dtype_argument(value, use.operations, use.is_direct)
 
 
 def _full_place(place: Place, frame: FrameInfo | None) -> Place:

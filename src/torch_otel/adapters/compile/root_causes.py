@@ -21,6 +21,8 @@ from .causes import UNKNOWN, Cause, change
 # Of several causes, the first in this order is the one that the span and the report lead with.
 _ORDER = ("shared_code", "function_patched", "value", "container", "type", "shape", "dtype")
 _PER_INSTANCE = ("value", "type", "container", "function_patched")
+# A default dtype, a default device or a precision would change what the earlier calls compute.
+_SETTINGS_THAT_KEEP_RESULTS = ("torch.set_num_threads", "torch.use_deterministic_algorithms")
 _CAPTURED = re.compile(r"(.+)\.__(?:closure__\[(\d+)\]\.cell_contents|defaults__\[(\d+)\])(.*)")
 INDEX = re.compile(r"\[\d+\]")
 _SUBJECTS = {"size": "{}.shape[{}]", "stride": "{}.stride({})", "type": "type({})"}
@@ -75,7 +77,7 @@ class Comparison:
 
     def _changed_modes(self) -> Iterator[Cause]:
         for name, (old, new) in self._modes.items():
-            facts = {"setting" if name.startswith(("torch.set_", "torch.use_")) else "few cases"}
+            facts = {"setting" if name in _SETTINGS_THAT_KEEP_RESULTS else "few cases"}
             if {old, new} == {"torch.no_grad", "torch.inference_mode"}:
                 facts = {"gradless modes"}
             facts |= {"train or eval"} if name == "grad_mode" and "few cases" in facts else set()
@@ -90,10 +92,12 @@ class Comparison:
     def _causes_of(self, failure: LeafFailure) -> Iterator[Cause]:
         value = self._run.value_of(failure.source)
         differences = [] if value is MISSING else tensor_guards.differences(failure.text, value)
-        place = guard_text.find_place(failure.text)
+        place = guard_text.parse_reason(failure.text).place
         for difference in differences:
             if not self._is_due_to_a_mode(difference):
-                yield self._refine(_tensor_cause(failure.source, difference), failure.source, place)
+                cause = _tensor_cause(failure.source, difference)
+                cause = cause.knowing((), held_as=tensor_guards.expected_dtype(failure.text))
+                yield self._refine(cause, failure.source, place)
         if not failure.text:  # an attribute or an item is gone
             name = guard_text.readable(failure.source)
             yield self._refine(Cause("container", f"{name} no longer exists", name), failure.source)
@@ -160,13 +164,13 @@ class Comparison:
             and "." not in (cause.variable or "")
         ):
             facts.add("passed function")
-        if type(value) is str:
+        if type(value) in (str, bytes):
             facts.add("text")
         if "static address" in facts and cause.kind == "value":
             note = " (mark_static_address made torch guard on which tensor it is)"
         if type(value) is bool and cause.kind == "value":
             facts.add("flag")
-        if type(value) in (bool, int, float, str):
+        if type(value) in (bool, int, float):
             cause = cause.knowing((), assignment=f": `{name} = {value!r:.80}`")
         and_dynamic = "" if self._now.dynamic else ", and pass `dynamic=True` to torch.compile"
         fields = {"assignment": "", **cause.fields, "sources": source, "and_dynamic": and_dynamic}
@@ -234,7 +238,7 @@ class Comparison:
 
 def _tensor_cause(source: str, difference: Difference) -> Cause:
     what, old, new, dimension = difference
-    name, facts, fields = guard_text.readable(source), {what}, {}
+    name, facts = guard_text.readable(source), {what}
     detail = change(_SUBJECTS.get(what, "{}." + what).format(name, dimension), old, new)
     if what == "inference":
         facts = {"inference tensor"}
@@ -243,9 +247,6 @@ def _tensor_cause(source: str, difference: Difference) -> Cause:
         detail = f"{name} is another kind of tensor ({' '.join(filter(None, (old, new)))})"
     elif what == "size" and {old, new} & {"0", "1"}:
         facts = {"zero or one"}
-    elif what == "dtype" and ("float" in old) == ("float" in new) and "bool" not in (old, new):
-        usual = {"float32", "int64"} & {old, new}
-        fields = {"usual": usual.pop()} if usual else {}
     elif what == "type" and new in ("int", "float"):
         facts = {"overwritten"}
     elif what == "type" and {old, new} == {"Tensor", "AsyncCollectiveTensor"}:
@@ -255,7 +256,7 @@ def _tensor_cause(source: str, difference: Difference) -> Cause:
     elif what in ("ndim", "device", "type"):
         facts.add("few cases")
     cause = Cause(_TENSOR_KINDS.get(what, what), detail, name)
-    return cause.knowing(facts, old=old, new=new, dimension=str(dimension), **fields)
+    return cause.knowing(facts, old=old, new=new, dimension=str(dimension))
 
 
 def _follows(cause: Cause, everything: list[Cause]) -> bool:

@@ -68,6 +68,8 @@ class Use(NamedTuple):
     expression: str = ""  # the index, the condition or the call, as the user wrote it
     file: str = ""
     line: int = 0
+    operations: tuple[Operation, ...] = ()  # those of its statement that take a number
+    is_direct: bool = False  # one of them takes the value as it is
 
 
 def find_use(name: str, value: Any, graph: TracedGraph) -> Use:
@@ -82,7 +84,11 @@ def find_use(name: str, value: Any, graph: TracedGraph) -> Use:
         uses.append(Use("unknown"))
     if any(use.kind == "assigned" for use in uses) and any(use.kind == "condition" for use in uses):
         uses = [use for use in uses if use.kind != "condition"]  # `if self.x is None: self.x = ...`
-    return min(uses, key=lambda use: _USES.index(use.kind))
+    computing = [use for use in uses if use.kind != "counter"]
+    return min(uses, key=lambda use: _USES.index(use.kind))._replace(
+        operations=tuple(operation for use in computing for operation in use.operations),
+        is_direct=all(use.is_direct for use in computing),
+    )
 
 
 def _mentions(code: CodeType, name: str) -> bool:
@@ -137,7 +143,9 @@ class _Function:
                 found = list(self.uses(target.id, depth + 1))  # a local that is worked out from it
             for use in found:
                 is_worked_out = value is not node and use.kind == "arithmetic"
-                yield self._use("worked out", value, node) if is_worked_out else use
+                if is_worked_out:
+                    use = self._use("worked out", value, node)._replace(operations=use.operations)
+                yield use._replace(is_direct=use.is_direct and not (depth or is_worked_out))
 
     def _is_in_a_branch_not_taken(self, node: ast.AST) -> bool:
         """Known only where the other branch put operators in the graph, and this one did not."""
@@ -155,7 +163,15 @@ class _Function:
         return any(self._graph.has_operators(self._file, line) for line in lines)
 
     def _use(self, kind: str, shown: ast.AST, node: ast.AST) -> Use:
-        return Use(kind, ast.unparse(shown)[:120], self._file, getattr(node, "lineno", 0))
+        place = self._file, getattr(node, "lineno", 0)
+        if type(self._value) not in (int, float):
+            return Use(kind, ast.unparse(shown)[:120], *place)
+        operations, parent = tuple(self._operations(node)), self._parents[node]
+        meets_a_constant = isinstance(parent, _OPERATORS) and any(
+            isinstance(other, ast.Constant) for other in ast.iter_child_nodes(parent)
+        )
+        is_direct = any(self._value in op.numbers for op in operations) and not meets_a_constant
+        return Use(kind, ast.unparse(shown)[:120], *place, operations, is_direct)
 
     def _whole_expression(self, node: ast.AST) -> tuple[ast.AST, ast.AST]:
         """The largest expression that only passes the value on, and what holds that."""
@@ -247,7 +263,7 @@ class _Function:
     def _as_a_number(
         self, node: ast.AST, top: ast.AST, parent: ast.AST, found: list[Operation]
     ) -> str:
-        took_it = [op for op in found if any(n is None or n == self._value for n in op.numbers)]
+        took_it = [op for op in found if self._value in op.numbers]
         is_operand = isinstance(self._parents[node], (*_OPERATORS, ast.AugAssign))
         is_argument = isinstance(parent, ast.Call)
         if (

@@ -21,9 +21,11 @@ _POOLED = ("compile_file",)
 class _Replay:
     """Plays a log's records as the hooks of a live job would report them."""
 
-    def __init__(self, log: Log, max_spans: int, capture_values: bool) -> None:
+    def __init__(
+        self, log: Log, max_spans: int, capture_values: bool, capture_text: bool = False
+    ) -> None:
         self.sink = ListSink()
-        tracer = Tracer(self.sink, max_spans, capture_values)
+        tracer = Tracer(self.sink, max_spans, capture_values, capture_text=capture_text)
         self._mapper = CompileMapper(tracer, lambda *_: None)
         self._log, self._lane = log, Lane()
         self._pool: collections.deque[Lane] = collections.deque()
@@ -73,8 +75,10 @@ class _Replay:
             self._mapper.settle(lane)
 
 
-def log_to_spans(log: Log, max_spans: int, capture_values: bool = True) -> list[SpanRecord]:
-    replay = _Replay(log, max_spans, capture_values)
+def log_to_spans(
+    log: Log, max_spans: int, capture_values: bool = True, capture_text: bool = False
+) -> list[SpanRecord]:
+    replay = _Replay(log, max_spans, capture_values, capture_text=capture_text)
     for record in log.records:
         replay.play(record)
     replay.finish()

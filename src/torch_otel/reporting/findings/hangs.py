@@ -8,7 +8,12 @@ from ..run import Process, Run
 from ..stuck_ranks import Call, Stuck
 from .common import Finding
 
-_NO_HANG = {"compile": "a compile", "checkpoint": "a checkpoint", "profiler": "a profiler's export"}
+_NO_HANG = {
+    "compile": "in a compile",
+    "checkpoint": "in a checkpoint",
+    "profiler": "in a profiler's export",
+    "busy": "busy with work of its own",
+}
 
 
 def find_hangs(run: Run) -> Iterator[Finding]:
@@ -22,14 +27,16 @@ def find_hangs(run: Run) -> Iterator[Finding]:
         waiting = [stuck for stuck in ranks if stuck.is_waiting]
         culprits = stuck_ranks.culprits(ranks)
         if not waiting:  # outside a step, a rank that nobody waits for may just be idle
-            in_steps = [stuck for stuck in ranks if schema.STEP_NUMBER in stuck.row.attributes]
+            in_steps = [s for s in ranks if s.has_work and schema.STEP_NUMBER in s.row.attributes]
             if len(in_steps) > 1:
                 yield _without_culprit(in_steps, processes)
             culprits = dict.fromkeys(in_steps) if len(in_steps) == 1 else {}
         elif not culprits and not failed:
             yield _without_culprit(waiting, processes)
         for stuck, call in culprits.items():
-            if not (stuck.activity in _NO_HANG and (failed or stuck.process.interrupted)):
+            # A timeout beside a long compile or checkpoint is told of with the job's end.
+            has_ended = failed or stuck.process.interrupted
+            if not (stuck.activity in _NO_HANG and stuck.activity != "busy" and has_ended):
                 yield _hang(stuck, call, [other for other in waiting if other not in culprits])
 
 
@@ -54,7 +61,7 @@ def _hang(stuck: Stuck, call: Call | None, waiting: list[Stuck]) -> Finding:
     if stuck.activity in _NO_HANG:
         kind, message = (
             "long_running",
-            f"{who} has been in {_NO_HANG[stuck.activity]} {lasted}{_where(stuck)}",
+            f"{who} has been {_NO_HANG[stuck.activity]} {lasted}{_where(stuck)}",
         )
     elif call:
         message = f"{who} is stuck on {call.operation} number {call.number} of group {call.group}, "
@@ -87,7 +94,7 @@ def _without_culprit(ranks: list[Stuck], processes: list[Process]) -> Finding:
         all(stuck.activity == first.activity for stuck in ranks) and first.activity in _NO_HANG
     )
     doing = f"waiting in {_waits_in(ranks)}" if first.is_waiting else "making no progress"
-    doing = f"in {_NO_HANG[first.activity or '']}" if is_pause else doing
+    doing = _NO_HANG[first.activity or ""] if is_pause else doing
     message = f"{words.ranks(numbers).capitalize()} {'is' if len(ranks) == 1 else 'are'} {doing}{_where(first)}."
     size = max(process.resource.get(schema.WORLD_SIZE, 0) for process in processes)
     missing = sorted(set(range(size)) - {process.rank for process in processes})

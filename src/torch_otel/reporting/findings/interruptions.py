@@ -12,6 +12,7 @@ from .common import Finding
 _ABOUT_A_PEER = re.compile(
     r"gloo/|NCCL|Dist(?:Backend|Network|Store)Error|Connection (?:closed|reset) by peer"
 )
+_OF_A_CHILD = re.compile(r"torch\.multiprocessing\.spawn\.Process(?:Raised|Exited)Exception")
 _TIMED_OUT = re.compile(r"(?i)timed? ?out")
 # How far apart two deaths must be for their order to be known, on one host and on two.
 _ON_ONE_HOST, _ON_TWO_HOSTS = 60_000_000, 2 * 10**9
@@ -62,7 +63,25 @@ class _End(NamedTuple):
                 f" It got {self.signal}." if self.signal else ""
             )
         where = "" if self.step is None else f" in step {self.step}, its last"
-        return f"{who} failed{where}{_last_wait(self.process, self.rows[0])} ({words.error(self.error)})."
+        return f"{who} failed{where}{_last_wait(self.process, self.rows[0])}{self.cause}."
+
+    @property
+    def location(self) -> str | None:
+        return self.rows[0].attributes.get(schema.ERROR_LOCATION)
+
+    @property
+    def cause(self) -> str:
+        return f" ({words.error(self.error)})" + (f" at {self.location}" if self.location else "")
+
+    @property
+    def has_own_error(self) -> bool:
+        return self.error is not None and not self.follows_a_peer
+
+    def is_like(self, other: "_End") -> bool:
+        """The same exception from the same line. Its message may hold a rank's own figures."""
+        kinds = {end.rows[0].get(schema.ERROR_TYPE) for end in (self, other)}
+        is_same = self.location == other.location if self.location else self.error == other.error
+        return self.has_own_error and other.has_own_error and len(kinds) == 1 and is_same
 
 
 def _end_of(process: Process) -> _End | None:
@@ -147,6 +166,11 @@ def _explain(ends: list[_End], processes: list[Process]) -> Iterator[Finding]:
         return
     first = ends[0] if len(processes) == 1 else _first(ends, processes)
     peers = [end for end in ends if end is not first]
+    raised = first or next((end for end in ends if end.has_own_error), None)
+    alike = [end for end in ends if raised and end.is_like(raised)]
+    if len(alike) > 1 and (first or all(end in alike for end in ends if end.has_own_error)):
+        yield _failed_alike(alike, [end for end in ends if end not in alike])
+        return
     if first is None and len(ends) > 1:
         message = f"{words.ranks(end.process.rank for end in ends).capitalize()} ended early, and the records do not "
         message += f"tell that one was first. {' '.join(end.message for end in ends[:2])}"
@@ -158,13 +182,42 @@ def _explain(ends: list[_End], processes: list[Process]) -> Iterator[Finding]:
     end = first or ends[0]
     message, peers = end.message, peers if first else []
     if peers:
-        message += f" Then {words.ranks(peer.process.rank for peer in peers)} timed out or "
-        message += f"{'was' if len(peers) == 1 else 'were'} stopped."
+        message += _afterwards(peers)
     elif first is None:
         message += " It was waiting for a peer, which left no record of its end."
-    details = {"open_spans": [row.name for row in end.rows], "step": end.step, "error": end.error}
     rank = end.process.rank if first else None
-    yield Finding("interrupted", message, end.rows[0].seconds, rank, None, details | _peers(peers))
+    yield Finding("interrupted", message, end.rows[0].seconds, rank, None, _details(end, peers))
+
+
+def _details(end: _End, peers: list[_End]) -> dict[str, Any]:
+    facts = {"step": end.step, "error": end.error, "location": end.location}
+    return {"open_spans": [row.name for row in end.rows], **facts, **_peers(peers)}
+
+
+def _failed_alike(alike: list[_End], others: list[_End]) -> Finding:
+    """No one rank is to blame."""
+    steps, ranks = {end.step for end in alike}, [end.process.rank for end in alike]
+    where = "" if None in steps else f" in {words.numbered('step', map(int, steps))}"  # type: ignore[arg-type]
+    message = (
+        f"{words.ranks(ranks).capitalize()} failed{where}{alike[0].cause}.{_afterwards(others)}"
+    )
+    details = _details(alike[0], others) | {"ranks": ranks}
+    return Finding("interrupted", message, alike[0].rows[0].seconds, None, None, details)
+
+
+def _afterwards(peers: list[_End]) -> str:
+    raised = [peer for peer in peers if peer.has_own_error]
+    stopped = [peer.process.rank for peer in peers if not peer.has_own_error]
+    text = ""
+    if raised:
+        which = words.ranks(peer.process.rank for peer in raised).capitalize()
+        example = f", such as rank {raised[0].process.rank}" if raised[1:] else ""
+        text += f" {which} failed too{example}{raised[0].cause}."
+    if stopped:
+        text += (
+            f" Then {words.ranks(stopped)} timed out or {'were' if stopped[1:] else 'was'} stopped."
+        )
+    return text
 
 
 def _peers(ends: list[_End]) -> dict[str, Any]:
@@ -178,7 +231,9 @@ def find_interruptions(run: Run) -> Iterator[Finding]:
         groups = [ranks] + [[process] for process in processes if process.rank is None]
         found: list[Finding] = []
         for group in groups:
-            if ends := list(filter(None, map(_end_of, group))):
+            ends = list(filter(None, map(_end_of, group)))
+            # The parent of spawned ranks only repeats what they have told themselves.
+            if ends and not (found and _OF_A_CHILD.match(ends[0].error or "")):
                 found += _explain(ends, group)
         if attempt == max(attempts):
             yield from found
