@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as distributed
@@ -40,11 +41,16 @@ class Net(torch.nn.Module):
         return self.output(self.hidden(x).relu())
 
 
+def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., object]:
+    time.sleep(0.3)  # in place of building a GPU's kernels
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
 def train(rank: int, meeting_place: str, device: str) -> None:
     torch_otel.instrument(service_name="demo", output_dir="torch-otel-runs")
     store = distributed.FileStore(meeting_place, RANKS)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
-    model = DistributedDataParallel(torch.compile(Net().to(device), backend="aot_eager"))
+    model = DistributedDataParallel(torch.compile(Net().to(device), backend=backend))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in DataLoader(Batches(), batch_size=None):
         loss = model(batch.to(device)).square().mean()
