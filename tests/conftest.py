@@ -24,6 +24,9 @@ os.environ.setdefault(
 )
 os.environ["OMP_NUM_THREADS"] = "1"
 DECLARED = {entry.name for section in schema.SECTIONS.values() for entry in section}
+# The default of 3 s is too little for a courier on a busy machine. A job waits no longer than it
+# must, so this costs time only where an endpoint is down at the exit; such a test unsets it.
+EXIT_TIMEOUT = 30
 
 
 def pytest_itemcollected(item):
@@ -56,6 +59,7 @@ def no_swallowed_errors(tmp_path, monkeypatch):
 @pytest.fixture
 def jobs(tmp_path):
     started = Jobs(tmp_path)
+    started.env["TORCH_OTEL_EXIT_TIMEOUT"] = str(EXIT_TIMEOUT)
     yield started
     started.stop_all()
 
@@ -85,6 +89,8 @@ class Recording:
         self.folder = folder
 
     def __call__(self, **options):
+        if "endpoint" not in options:  # a test's receiver stops before its session does
+            options.setdefault("exit_timeout", EXIT_TIMEOUT)
         torch_otel.instrument(output_dir=self.folder, **options)
         return self
 

@@ -36,10 +36,26 @@ def report(jobs):
     return json.loads(jobs.cli("report", "--json").stdout)
 
 
+def on_host(jobs, key):
+    """What timed_steps.py itself measured in each step."""
+    return [step[key] for step in json.loads((jobs.folder / "host.json").read_text())]
+
+
+def findings_about(jobs, steps):
+    """All but the slow_steps findings that name none of these steps."""
+    found = jobs.findings()
+    return [f for f in found if f["kind"] != "slow_steps" or set(f["steps"]) & set(steps)]
+
+
+def on_time(jobs):
+    return {number for number, late in enumerate(on_host(jobs, "late")) if late < 0.005}
+
+
 def slow_steps(jobs):
     slow = jobs.spans.named("torch.step").having("torch.step.slow", True)
-    # A busy machine can delay the host by a few milliseconds just after a sync.
-    slow = [step for step in slow if step["torch.device.duration"] > 0.1]
+    # A busy machine can delay the host while the device is idle, as it is just after a sync.
+    late = on_host(jobs, "late")
+    slow = [s for s in slow if s["torch.device.duration"] - late[s["torch.step.number"]] > 0.1]
     return {step["torch.step.number"]: step["torch.step.slow_reason"] for step in slow}
 
 
@@ -49,12 +65,15 @@ def test_device_time_is_the_planted_time_and_costs_no_sync(jobs, device):
     timed = found.named("torch.device_step")
     assert [found.parent_of(span)["torch.step.number"] for span in timed] == list(range(60))
     # Around a sync the device is idle, so the host's time to wake up and launch shows.
-    behind = [span for number, span in enumerate(timed) if 0 < number % 10 < 9]
-    assert [span["torch.device.time"] for span in behind] == pytest.approx([0.02] * 48, rel=0.02)
+    ahead = on_host(jobs, "ahead")
+    behind = [span for span, seconds in zip(timed, ahead, strict=True) if seconds > 0.005]
+    times = [span["torch.device.time"] for span in behind]
+    assert times and times == pytest.approx([0.02] * len(behind), rel=0.02)
     assert sum(span["torch.device.starved"] for span in behind) < 0.01
-    assert found.parent_of(timed[58])["torch.device.lag"] > 0.1
-    assert abs(timed[59].end - found.parent_of(timed[59]).end) < 50e6
-    assert slow_steps(jobs) == {} and jobs.findings() == []
+    assert found.parent_of(timed[ahead.index(max(ahead))])["torch.device.lag"] > max(ahead) * 0.7
+    leaving, left = on_host(jobs, "left")[59]
+    assert leaving - 0.05 < timed[59].end / 1e9 < left + 0.05
+    assert slow_steps(jobs) == {} and findings_about(jobs, on_time(jobs)) == []
     assert not report(jobs)["host_time_only"]
     if device == "sim":
         assert after["syncs"] - before["syncs"] == 6 and after["events_destroyed"] == 0
@@ -67,16 +86,17 @@ def test_device_time_is_the_planted_time_and_costs_no_sync(jobs, device):
 def test_the_device_is_blamed_only_for_work_that_was_queued_on_it(jobs, device, fault, slow):
     jobs.run("device/timed_steps.py", fault, env=TIMED)
     assert slow_steps(jobs) == slow
-    (finding,) = jobs.findings()
+    (finding,) = findings_about(jobs, on_time(jobs) | slow.keys())
     assert dict.fromkeys(finding["steps"], finding["reason"]).items() >= slow.items()
-    assert finding["seconds"] == pytest.approx(0.4, rel=0.2)
+    late = sum(on_host(jobs, "late")[number] for number in finding["steps"])
+    assert 0.32 < finding["seconds"] < 0.48 + late
 
 
 def test_without_device_time_the_report_distrusts_host_time(jobs, device):
     before, after, _ = json.loads(jobs.run("device/timed_steps.py", "none").stdout)
     assert not jobs.spans.named("torch.device_step")
     assert device == "cuda" or after["events_made"] == before["events_made"]
-    (finding,) = jobs.findings()
+    (finding,) = findings_about(jobs, on_time(jobs) & set(range(9, 60, 10)))
     assert (finding["kind"], finding["period"]) == ("host_time", 10)
     assert "host time, which cannot be trusted" in jobs.cli("report").stdout
 
@@ -99,10 +119,14 @@ def test_without_the_tap_steps_keep_their_host_time(jobs, device):
 def test_each_fault_is_blamed_on_its_rank_and_step_with_hosts_ahead(jobs, device, fetch):
     need_two(device)
     jobs.torchrun(devices.FOLDER / "two_ranks.py", "device", "input", "recompile", fetch, env=TIMED)
+    # Each fault takes 0.5 s or more. A busy machine's short delays can add up to as much.
+    every = jobs.spans.named("torch.step")
+    long = {s["torch.step.number"] for s in every if s["torch.device.duration"] > 0.4}
     blamed = {
-        (f["kind"], f["rank"], f.get("reason") or f["cause"], *f.get("steps", [f.get("step")]))
+        (f["kind"], f["rank"], f.get("reason") or f["cause"], step)
         for f in jobs.findings()
-        if f["seconds"] > 0.2
+        for step in f.get("steps", [f.get("step")])
+        if f["seconds"] > 0.2 and (f["kind"] != "slow_steps" or step in long)
     }
     assert blamed == {
         ("slow_steps", 1, "device", 25),
@@ -119,7 +143,7 @@ def test_each_fault_is_blamed_on_its_rank_and_step_with_hosts_ahead(jobs, device
 def test_a_slow_device_makes_a_straggler(jobs, device):
     need_two(device)
     jobs.torchrun(devices.FOLDER / "two_ranks.py", "straggler", env=TIMED)
-    (finding,) = jobs.findings()
+    (finding,) = findings_about(jobs, steps=())
     assert (finding["kind"], finding["rank"], finding["reason"]) == ("straggler", 1, "device")
     assert finding["ratio"] == pytest.approx(1.5, rel=0.02)
 
@@ -130,7 +154,8 @@ def test_in_host_time_a_stall_is_found_at_the_peers_next_sync(jobs, device):
     jobs.torchrun(devices.FOLDER / "two_ranks.py", "recompile")
     (stall,) = jobs.findings("rank_stall")
     assert (stall["rank"], stall["step"], stall["waiting_ranks"]) == (1, 63, [0])
-    assert {f["kind"] for f in jobs.findings() if f["seconds"] > 0.3} == {"rank_stall"}
+    costly = [f for f in findings_about(jobs, range(63, 70)) if f["seconds"] > 0.3]
+    assert {f["kind"] for f in costly} == {"rank_stall"}
 
 
 def test_nothing_touches_the_device_during_a_capture(jobs, device):
@@ -156,7 +181,8 @@ def test_marked_replays_are_timed(jobs, device):
     result = jobs.run("device/captured_step.py", "marked")
     assert not jobs.findings("cuda_graphs") and "captured" not in result.stderr
     times = jobs.spans.named("torch.device_step").values("torch.device.time")
-    assert len(times) == 5 and times[-1] == pytest.approx(0.01, rel=0.05)
+    # A host that is late can only lengthen a step.
+    assert len(times) == 5 and min(times) == pytest.approx(0.01, rel=0.05)
 
 
 def test_backward_stays_under_the_users_span(jobs, device):

@@ -95,7 +95,8 @@ def test_serving_puts_each_compile_and_call_under_its_request(jobs):
         "--port",
         port,
     )
-    server = jobs.launch(sys.executable, "-m", "uvicorn", *app, env={"TORCH_OTEL_OUTPUT_DIR": None})
+    variables = {"TORCH_OTEL_OUTPUT_DIR": None, "TORCH_OTEL_SPAN_BUDGET": "1"}  # every call is kept
+    server = jobs.launch(sys.executable, "-m", "uvicorn", *app, env=variables)
     wait_for(lambda: "Uvicorn running" in read_line(server.stderr))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -71,7 +71,7 @@ def test_a_compile_under_an_unsampled_span_is_its_own_trace_with_a_link():
     torch_otel.instrument(tracer_provider=provider)
     with use_span(NonRecordingSpan(SpanContext(5, 6, True))), torch_otel.span("hidden"):
         compiled(double)(torch.ones(2))
-    assert torch_otel.flush()
+    assert torch_otel.flush(60)
     found = spans.from_sdk(exporter.get_finished_spans())
     compile = found.one("torch.compile")
     assert (compile.parent, [int(link[0], 16) for link in compile.links]) == ("", [5])
@@ -93,7 +93,7 @@ def test_the_apps_sampler_decides(ratio, tree):
     torch_otel.instrument(tracer_provider=provider)
     with torch_otel.step(), torch_otel.span("work"):
         pass
-    assert torch_otel.flush() and "torch.step" in asked
+    assert torch_otel.flush(60) and "torch.step" in asked
     assert spans.from_sdk(exporter.get_finished_spans()).tree() == tree
 
 

@@ -34,7 +34,9 @@ def dropped(jobs, reason):
 
 @pytest.mark.parametrize("fault", ["down", "hang", "reset", 429, 503])
 def test_an_outage_from_the_start_and_another_later(jobs, receiver, fault):
-    job = jobs.start(ON_COMMAND, env={**receiver.env, "OTEL_EXPORTER_OTLP_TIMEOUT": "1500"})
+    # A healthy request that outlasts the timeout is sent twice, so only a hang gets a short one.
+    timeout = "5000" if fault == "hang" else "60000"
+    job = jobs.start(ON_COMMAND, env={**receiver.env, "OTEL_EXPORTER_OTLP_TIMEOUT": timeout})
     lines = []
     for _ in range(2):
         receiver.stop() if fault == "down" else setattr(receiver, "fault", fault)
@@ -54,7 +56,7 @@ def test_an_outage_from_the_start_and_another_later(jobs, receiver, fault):
 def test_exit_leaves_the_rest_for_send(jobs, receiver, fault):
     receiver.stop() if fault == "down" else setattr(receiver, "fault", fault)
     variables = {**receiver.env, **SECRET, "OTEL_EXPORTER_OTLP_TIMEOUT": "3600000"}
-    job = jobs.start(ON_COMMAND, env=variables)
+    job = jobs.start(ON_COMMAND, env={**variables, "TORCH_OTEL_EXIT_TIMEOUT": None})
     command(job, 50, timeout=0)
     assert "hunter2" not in str(couriers_of(job.pid)[0].cmdline())
     result = jobs.finish(job)

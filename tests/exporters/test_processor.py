@@ -14,7 +14,9 @@ from torch_otel_exporters import CourierSpanProcessor
 def test_the_processor_serves_any_provider(receiver, tmp_path):
     provider = TracerProvider()
     provider.add_span_processor(
-        CourierSpanProcessor(endpoint=receiver.url, protocol=receiver.protocol, spool_dir=tmp_path)
+        CourierSpanProcessor(
+            endpoint=receiver.url, protocol=receiver.protocol, spool_dir=tmp_path, exit_timeout=60
+        )
     )
     tracer = provider.get_tracer("app")
     with tracer.start_as_current_span("request", kind=SpanKind.SERVER, attributes={"n": 1}) as span:

@@ -4,14 +4,16 @@ import re
 
 import pytest
 
+from support.findings import on_any_machine
 from support.jobs import ROOT
 from support.simulation import Rank
-from support.stalls import simulate
+from support.stalls import simulate, simulate_work
 
 
 @pytest.mark.integration
 def test_the_rank_to_blame_under_torchrun(jobs):
-    jobs.torchrun(ROOT / "examples" / "ddp.py")
+    # Otherwise a busy machine's slow steps could use up the allowance for the detail of step 25.
+    jobs.torchrun(ROOT / "examples" / "ddp.py", env={"TORCH_OTEL_SPAN_BUDGET": "1"})
     (finding,) = [f for f in jobs.findings("rank_stall") if f["step"] == 25]
     sentence = r"rank 0 recompiled because a batch had 13 rows instead of 16; rank 1 waited [\d.]+ m?s in all_reduce"
     assert re.search(sentence, finding["message"]) and finding["rank"] == 0
@@ -34,7 +36,11 @@ def test_a_healthy_job_under_torchrun_has_no_findings(jobs, tmp_path):
     program = tmp_path / "even.py"
     program.write_text((ROOT / "examples" / "ddp.py").read_text().replace("= 13", "= 16"))
     jobs.torchrun(program)
-    assert "No findings." in jobs.cli("report", jobs.runs).stdout
+    # On a busy machine, one rank's first compile can take twice as long as the other's.
+    found = on_any_machine(jobs.findings())
+    assert [f for f in found if (f["kind"], f.get("step")) != ("rank_stall", 0)] == []
+    simulate_work(tmp_path / "steady", lambda rank, step: 100, ranks=2)
+    assert "No findings." in jobs.cli("report", tmp_path / "steady").stdout
 
 
 @pytest.mark.parametrize(

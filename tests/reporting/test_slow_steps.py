@@ -74,6 +74,7 @@ def test_a_restart_and_the_steps_taken_again_are_restart_time(jobs):
 
 def test_the_report_in_a_notebook(record):
     record()
+    assert torch_otel.flush(120)  # report() waits only 5 s, in which a courier may not yet be up
     for _ in range(3):
         with torch_otel.step():
             pass

@@ -50,6 +50,7 @@ def test_a_long_compile_shows_while_it_runs_and_sigterm_to_every_process(jobs, r
         lambda: (
             sum(record["severityText"] == "WARN" for record in receiver.logs) >= 2
             and spans.total(receiver.requests, "torch.compile.active") == 1
+            and "now in backend_compile" in str(receiver.logs)
         )
     )
     for process in (*psutil.Process(job.pid).children(recursive=True), job):
@@ -57,7 +58,7 @@ def test_a_long_compile_shows_while_it_runs_and_sigterm_to_every_process(jobs, r
     jobs.finish(job, -15)
     found = receiver.spans
     assert_died_mid_compile(found)
-    records = {record["spanId"]: record for record in reversed(receiver.logs) if "spanId" in record}
+    records = {record["spanId"]: record for record in receiver.logs if "spanId" in record}
     assert set(records) == {found.one("torch.step").id, found.one("torch.compile").id}
     assert "backend_compile" in records[found.one("torch.compile").id]["body"]["stringValue"]
     assert spans.total(receiver.requests, "torch.compile.active") == 0

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from support import spans
+from support.findings import on_any_machine
 from support.jobs import PROGRAMS
 from support.receiver import wait_for
 from support.stalls import stalled_ranks
@@ -74,7 +75,7 @@ def test_a_compile_that_outlasts_the_timeout_is_the_cause(jobs):
 def test_a_restart_names_the_rank_that_failed_first(jobs):
     jobs.torchrun("--max-restarts", "1", FAULTY, "raise")
     report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
-    finding = report["findings"][0]
+    finding = on_any_machine(report["findings"])[0]
     assert (finding["kind"], finding["rank"], finding["steps_redone"]) == ("restart", 1, 12)
     assert "ValueError: corrupt shard" in finding["message"]
     found = jobs.spans

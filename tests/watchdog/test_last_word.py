@@ -61,7 +61,7 @@ def test_pid_1_stays_while_a_slow_endpoint_takes_its_spans(jobs, receivers, as_p
     receiver = receivers()
     answer = receiver._answer
     receiver._answer = lambda *request: time.sleep(0.3) or answer(*request)
-    jobs.finish(as_pid_1(15_000, env=receiver.start().env))
+    jobs.finish(as_pid_1(15_000, env=receiver.start().env | {"TORCH_OTEL_EXIT_TIMEOUT": None}))
     assert len(receiver.spans.named("work")) == 15_000
 
 

@@ -105,7 +105,7 @@ def on_threads(function):
 
 @both_recorders
 def test_calls_on_other_threads(record, native):
-    record(native_tap=native)
+    record(native_tap=native, span_budget=1)
     function = compiled(double)
     function(X)
     on_threads(function)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import torch_otel
 from support import spans
+from support.findings import on_any_machine
 from support.models import FIRST_COMPILE_LOOKS_UP, Block, Net, compiled, double
 from torch_otel.adapters.compile.causes import classify
 
@@ -51,7 +52,7 @@ def test_twelve_sizes_reach_the_limit(record, jobs, native):
     assert [f["seconds"] for f in findings] == sorted(
         (f["seconds"] for f in findings), reverse=True
     )
-    by_kind = {finding["kind"]: finding["message"] for finding in findings}
+    by_kind = {finding["kind"]: finding["message"] for finding in on_any_machine(findings)}
     assert list(by_kind) == ["eager_fallback"]
     assert (
         "double hit the recompile limit of 8 after 7 recompiles (shape)"

@@ -14,7 +14,7 @@ import torch_otel
 torch_otel.instrument(device_time=True)
 kept = torch.ones(4, device=f"{accelerator.DEVICE}:1")
 torch_otel.flush(60)
-command = [sys.executable, "-m", "torch_otel", "profile", str(os.getpid()), "--seconds", "0.2"]
+command = [sys.executable, "-m", "torch_otel", "profile", str(os.getpid()), "--seconds", "2"]
 asking = subprocess.Popen(command, stdout=subprocess.DEVNULL)
 while asking.poll() is None or torch.autograd.profiler._is_profiler_enabled:
     torch.ones(2).sin()

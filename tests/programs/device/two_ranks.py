@@ -1,5 +1,6 @@
 """Two ranks whose hosts run ten steps ahead. Rank 1 has the faults that are named."""
 
+import gc
 import sys
 import time
 
@@ -42,6 +43,7 @@ def step(number, batch):
 
 forward(torch.ones(1, 2))
 group, batches = accelerator.Group(), iter(torch.utils.data.DataLoader(Batches()))
+gc.disable()  # a full collection would be a slow step
 for number in range(80):
     if "fetch between steps" in sys.argv:
         batch = next(batches)

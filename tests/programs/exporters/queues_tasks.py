@@ -7,7 +7,7 @@ import time
 import psutil
 
 from torch_otel_exporters.client import CourierClient
-from torch_otel_exporters.journal import Kind, encode_frame
+from torch_otel_exporters.journal import COMMITTED, Kind, encode_frame
 from torch_otel_exporters.records import SpanRecord
 from torch_otel_exporters.settings import CourierConfig
 
@@ -30,7 +30,10 @@ client = CourierClient(CourierConfig({}, os.path.abspath("runs/r")), {})
 for name in ("running", "queued"):
     client.run_task([sys.executable, __file__, name])
 wait_for_file("started")
-time.sleep(1.5)  # the courier commits twice a second
+end, deadline = client.journal.end(), time.monotonic() + 60
+while client.journal.header[COMMITTED] < end:
+    assert time.monotonic() < deadline
+    time.sleep(0.02)
 psutil.Process().children()[0].kill()
 client.flush(1)
 os.mkdir("killed")

@@ -1,11 +1,18 @@
 """A rank of two; rank 1 recompiles after warm-up, hits the limit, and dies in a long compile."""
 
 import os
+import sys
 import time
+from pathlib import Path
 
 import torch
 
 import torch_otel
+from torch_otel import schema
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from support import spans
+from support.receiver import wait_for
 
 torch_otel.instrument()
 
@@ -28,9 +35,16 @@ if os.environ["RANK"] == "1":
         with torch_otel.step():
             target(torch.ones(size))
 
+    def gauges():
+        time.sleep(0.5)
+        torch_otel.flush(60)
+        requests = spans.requests_in(os.environ["TORCH_OTEL_OUTPUT_DIR"])
+        stalled = spans.total(requests, schema.STALLED.name, {schema.STALL_ACTIVITY: "compile"})
+        return [spans.total(requests, schema.COMPILES_ACTIVE.name), stalled]
+
     def stuck(*_):
-        time.sleep(5)  # a compile counts as active after 3 s
-        torch_otel.flush()
+        # After 3 s the courier counts the compile as active, and the rank as stalled in it.
+        wait_for(lambda: gauges() == [1, 1])
         os._exit(0)
 
     with torch_otel.step():

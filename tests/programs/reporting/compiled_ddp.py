@@ -15,5 +15,7 @@ torch.compiler.set_stance(force_backend="aot_eager")
 names = {"torch": torch, "DistributedDataParallel": DistributedDataParallel}
 model = eval(sys.argv[1], {**names, "model": torch.nn.Linear(4, 1)})
 for rows in (8, 8, 3):
+    if rows == 3:
+        torch_otel.mark_warm()  # a recompile after warm-up is reported however short it is
     with torch_otel.step():
         model(torch.ones(rows, 4)).sum().backward()

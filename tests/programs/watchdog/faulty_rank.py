@@ -32,6 +32,11 @@ def loss_of(x):
     return x.sum()
 
 
+def stuck_backend(*_):
+    store.set("compiling", "")
+    time.sleep(600)
+
+
 def misbehave():
     if fault == "lock":
         threading.Event().wait()  # stuck: lock
@@ -42,7 +47,7 @@ def misbehave():
     elif fault == "checkpoint":
         torch.save(NeverSaved(), "saved")
     elif fault == "compile":
-        torch.compile(loss_of, backend=lambda *_: time.sleep(600))(weight)
+        torch.compile(loss_of, backend=stuck_backend)(weight)
     else:
         raise ValueError("corrupt shard")
 
@@ -51,6 +56,8 @@ dist.barrier()
 for number in range(20):
     if (rank, number, attempt) == (1, 12, "0"):
         misbehave()
+    if (fault, number) == ("compile", 12):
+        store.wait(["compiling"])  # or the timeout could pass before the compile has begun
     loss_of(weight).backward()
     dist.all_reduce(weight.grad, group=group)
     optimizer.step()
