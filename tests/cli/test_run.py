@@ -1,7 +1,9 @@
 """torch-otel run."""
 
+import py_compile
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -70,3 +72,49 @@ def test_signals_reach_the_command_itself(jobs):
 )
 def test_it_says_why_nothing_was_recorded(jobs, command, reason):
     assert f"nothing was recorded: {reason}" in jobs.cli("run", *command).stderr
+
+
+SELF_PORTRAIT = """import sys
+print(type(__builtins__), sys.argv, sys.path, sys.flags, not sys._getframe().f_back, sorted(globals()))
+print(sorted(set(sys.modules) - {"sitecustomize"}))
+"""
+
+
+@pytest.mark.parametrize("variables", [{}, {"PYTHONSAFEPATH": "1", "PYTHONPATH": "lib"}])
+@pytest.mark.parametrize("target", ["job.py", "job.pyc", "folder"])
+def test_a_python_without_torch_is_as_it_is_alone_and_loads_nothing_more(jobs, target, variables):
+    (jobs.folder / "folder").mkdir()
+    for name in ("job.py", "folder/__main__.py"):
+        (jobs.folder / name).write_text(SELF_PORTRAIT)
+    py_compile.compile(jobs.folder / "job.py", jobs.folder / "job.pyc")
+    alone = jobs.python(target, "-x", env=variables).stdout
+    assert jobs.cli("run", target, "-x", env=variables).stdout == alone
+
+
+def test_a_command_is_run_as_a_shell_would_run_it(jobs):
+    jobs.python("-m", "venv", "--without-pip", "other")
+    scripts = {
+        "train": f"#!{jobs.folder}/other/bin/python\nimport sys; print(sys.prefix)",
+        "launch": f"echo {jobs.folder}/other",
+    }
+    for name, text in scripts.items():
+        (jobs.folder / name).write_text(text)
+        (jobs.folder / name).chmod(0o700)
+        assert jobs.cli("run", f"./{name}").stdout == f"{jobs.folder}/other\n"
+    (jobs.folder / "echo").write_text("Notes that share a command's name.")
+    assert jobs.cli("run", "echo", "hello").stdout == "hello\n"
+
+
+def test_a_python_with_torch_and_another_torch_otel_goes_on(jobs):
+    for name, text in {"torch": "", "torch_otel/__init__": "", "sitecustomize": "MINE = 1"}.items():
+        (jobs.folder / "site" / name).parent.mkdir(exist_ok=True)
+        (jobs.folder / "site" / f"{name}.py").write_text(text)
+    program = "import torch, sitecustomize; print(sitecustomize.MINE)"
+    script = f'PYTHONPATH=$PYTHONPATH:site {sys.executable} -c "{program}"'
+    result = jobs.cli("run", "sh", "-c", script)
+    assert result.stdout == "1\n" and "this version is not installed for" in result.stderr
+
+
+def test_it_runs_in_a_folder_that_has_been_deleted(jobs):
+    script = f'mkdir gone; cd gone; rmdir ../gone; exec {" ".join(launchers.RUN)} -c "print(1)"'
+    assert jobs.finish(jobs.launch("sh", "-c", script)).stdout == "1\n"

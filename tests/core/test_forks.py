@@ -7,7 +7,7 @@ import pytest
 from support.interruptions import interrupted
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_data_workers_share_the_courier_and_their_spans_arrive_once(jobs, method):
     result = jobs.run("core/data_workers.py", method)
     found = jobs.spans

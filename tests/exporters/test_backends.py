@@ -260,6 +260,9 @@ def test_rules_compare_ranks_as_the_report_does(jobs, work, alerts):
         ("between_steps", "between_steps", None),
         ("collective", "collective", 'alertname="TorchAllRanksWait"'),
         ("checkpoint", "collective", None),
+        ("busy", "collective", None),
+        ("between_steps", "idle", None),
+        ("other", "idle", 'alertname="TorchRankHangs",torch_distributed_rank="1"'),
     ],
 )
 def test_a_hang_alert_never_names_a_rank_that_waits(jobs, activity, peers, alert):

@@ -1,10 +1,17 @@
 """Flight recorder dumps, and who waits for whom in them."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
 import pickle
+import shutil
+import tarfile
 
 import pytest
+
+from torch_otel.importers.archives import zstd
 
 
 def dump(*calls):
@@ -88,3 +95,42 @@ def test_dumps_from_real_gpus_get_their_published_answers(jobs, corpus, name, cu
     assert [(f["kind"], f["rank"]) for f in jobs.findings()] == [
         ("hang", rank) for rank in culprits
     ]
+
+
+@pytest.mark.parametrize("packing", ["tar", "gztar", "zip", "gz", "bz2", "xz", "zst"])
+def test_packed_dumps_keep_their_ranks(jobs, packing):
+    folder = jobs.folder / "dumps"
+    folder.mkdir()
+    compress = {"gz": gzip, "bz2": bz2, "xz": lzma, "zst": zstd}.get(packing)
+    for rank, content in {0: dump("all_reduce"), 1: dump() | {"entries": []}}.items():
+        if compress:
+            (folder / f"trace_{rank}.{packing}").write_bytes(
+                compress.compress(pickle.dumps(content))
+            )
+        else:
+            (folder / f"trace_{rank}").write_bytes(pickle.dumps(content))
+    given = folder if compress else shutil.make_archive("all", packing, folder)
+    jobs.cli("import", given, "--output-dir", jobs.runs)
+    assert [(f["rank"], f["waiting_ranks"]) for f in jobs.findings()] == [(1, [0])]
+
+
+@pytest.mark.parametrize(
+    ("damage", "imported"),
+    [
+        (lambda data, at: data[:at], "1 file"),
+        (lambda data, at: data[: at + 100], "1 file"),
+        (lambda data, at: data[: at + 10] + b"X" + data[at + 11 :], "2 files"),
+    ],
+    ids=["cut before a header", "cut in a header", "wrong byte in a header"],
+)
+def test_a_damaged_tar_is_named_and_the_rest_is_read(jobs, damage, imported):
+    path = jobs.folder / "all.tar"
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for rank in range(3):
+            (jobs.folder / "dump").write_bytes(pickle.dumps(dump()))
+            archive.add(jobs.folder / "dump", f"trace_{rank}")
+    with tarfile.open(path) as archive:
+        second = archive.getmembers()[1].offset
+    path.write_bytes(damage(path.read_bytes(), second))
+    result = jobs.cli("import", path, status=1)
+    assert "ends early or is damaged" in result.stderr and f"from {imported}" in result.stdout

@@ -9,6 +9,7 @@ of code that the printed fix has in backticks. It returns its results.
 import functools
 import gc
 import math
+import sys
 import threading
 import time
 
@@ -16,6 +17,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import torch_otel
+
+from .receiver import wait_for
 
 SCENARIOS = {}
 X = torch.arange(8.0).reshape(2, 4)
@@ -84,10 +87,18 @@ def _(wrap, fix):
 
 @row("before the requests")
 def _(wrap, fix):
+    def is_in_dynamo(thread):
+        frame = sys._current_frames().get(thread.ident)
+        return frame and frame.f_code.co_filename.endswith("convert_frame.py")
+
     def slow(graph, inputs):
+        if not compiled and fix is None:  # the other two must be waiting for Dynamo's lock
+            wait_for(lambda: sum(bool(is_in_dynamo(thread)) for thread in threads) == 2)
+        compiled.append(graph)
         time.sleep(0.3)
         return graph.forward
 
+    compiled = []
     function, go, results = wrap(lambda x: x + 1, backend=slow), threading.Barrier(3), []
     if fix is not None:
         function(X)

@@ -296,6 +296,9 @@ class Ledger:
 
 
 def _longest_gil_wait(own: StepTimes, usual: StepTimes) -> int:
-    """A thread that waits for the GIL wakes once in each switch interval, while another runs."""
+    """A thread that waits for the GIL wakes once in each switch interval, while another runs.
+
+    On a busy machine, the thread that holds the GIL may get only a quarter of a core.
+    """
     by_wakeups = (own.wakeups - usual.wakeups) * sys.getswitchinterval() * 1e9
-    return min(int(by_wakeups), own.other_threads_cpu - usual.other_threads_cpu)
+    return min(int(by_wakeups), 4 * (own.other_threads_cpu - usual.other_threads_cpu))

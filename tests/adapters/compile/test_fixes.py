@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 
 import pytest
 import torch
@@ -9,12 +10,18 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_otel
+from support.findings import on_any_machine
 from support.fixes import SCENARIOS, X
 from torch_otel.adapters.compile import advice
 
 
 def wrap(function, backend="eager", **options):
     return torch.compile(function, backend=backend, **options)
+
+
+def slow_backend(graph, inputs):
+    time.sleep(0.3)
+    return graph.forward
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +144,7 @@ def test_a_function_whose_first_call_had_no_tensor(record):
 @pytest.mark.parametrize("with_stack", [False, True])
 def test_a_compile_under_the_users_profiler(record, jobs, with_stack):
     record()
-    first, warmed = wrap(lambda x: x + 1), wrap(lambda x: x + 2)
+    first, warmed = wrap(lambda x: x + 1, backend=slow_backend), wrap(lambda x: x + 2)
     warmed(X)
     with torch.profiler.profile(with_stack=with_stack):
         first(X)
@@ -152,7 +159,7 @@ def test_a_wait_for_another_threads_compile_is_one_finding_with_its_duplicates(r
     SCENARIOS["before the requests"](wrap, None)
     waits = record.spans.named("torch.compile_wait")
     assert waits.values("torch.compile_wait.function") == ["<lambda>"] * 2
-    (finding,) = jobs.findings()
+    (finding,) = on_any_machine(jobs.findings())
     assert (finding["cause"], finding["count"], finding["waits"]) == ("concurrent", 2, 2)
 
 

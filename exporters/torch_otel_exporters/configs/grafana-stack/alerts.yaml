@@ -119,7 +119,7 @@ groups:
 
       - alert: TorchRankHangs
         # A rank that waits in a collective is not the one that is stuck. Outside a step, one that
-        # nobody waits for may be starting up, or idle.
+        # nobody waits for may be starting up, or idle. One that is `busy` is not stuck either.
         expr: |
           max by (torch_run_id, torch_distributed_rank) (
             torch_stall_active{torch_stall_activity=~"other|input"} > 0

@@ -1,0 +1,38 @@
+"""Takes five steps, of which the last fails, and then ends as the argument says."""
+
+import multiprocessing
+import sys
+
+import torch_otel
+
+
+def train():
+    torch_otel.instrument()
+    for number in range(5):
+        with torch_otel.step():
+            if number == 4:
+                raise ValueError("converged")
+
+
+def main(ending):
+    if ending in ("fork", "spawn"):
+        child = multiprocessing.get_context(ending).Process(target=train)
+        child.start()
+        child.join()
+        return
+    try:
+        train()
+    except ValueError:
+        if ending == "exit 0":
+            sys.exit(0)
+        elif ending == "exit 1":
+            sys.exit(1)
+        elif ending == "uninstrument":
+            torch_otel.uninstrument()
+        elif ending == "serve on":
+            print(torch_otel.flush(120), flush=True)
+            input()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
