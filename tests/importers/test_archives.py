@@ -77,7 +77,7 @@ BLANK = b'{"traceEvents": [' + b" " * (40 << 20)
         (lambda: zipped({"a": BLANK, "b": TRACE}), "more than 500 times its size"),
         (lambda: archives.zstd.compress(tar({".hidden": BLANK})), "more than 500 times its size"),
         (lambda: nested(9), "layers deep"),
-        (lambda: zipped(TWO)[:-30], "zip data cannot be read"),
+        (lambda: zipped(TWO)[:-30], "zip data ends early or is damaged"),
         (lambda: tar({}), "no files in it"),
         (lambda: zipped({"notes.txt": b"hello"}), "download/notes.txt: it is neither"),
     ],

@@ -38,7 +38,8 @@ def test_a_busy_process_is_no_hang_until_it_only_spins(jobs, work, native):
             for _, facts in records(jobs)
         )
     )
-    assert jobs.findings("hang") == [] and long_stalls(jobs) == {}
+    expected = ["long_running"] if work == "python" else []
+    assert [finding["kind"] for finding in on_any_machine(jobs.findings())] == expected
     (jobs.folder / "stop").touch()
     wait_for(lambda: long_stalls(jobs) == {None: "other"})
     assert jobs.findings("hang")[0]["location"].endswith("busy_then_stuck.py:25")

@@ -1,5 +1,6 @@
 """Threads that empty a spool into OTLP endpoints."""
 
+import math
 import random
 import threading
 import time
@@ -12,6 +13,7 @@ from ..settings import Endpoint
 from .spool import Batch, CountLoss, Spool
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 0.2, 30.0, 300.0
+_ASK_AGAIN_AFTER = 60.0
 
 
 class Sender:
@@ -38,6 +40,8 @@ class Sender:
         self._accepted: set[str] = set()  # the signals of which the endpoint has taken a request
         # For each that it has never taken, the items that it has turned away as unknown to it.
         self._turned_away: dict[str, int] = {}
+        self._last_turned_away: dict[str, tuple[Answer, float]] = {}
+        self._traces_failed_at = -math.inf
         self._down: dict[str, set[str]] = {}  # address -> signals that are failing
         self._hurry = {signal: threading.Event() for signal in endpoints}
         self._stopped = False
@@ -48,7 +52,7 @@ class Sender:
         return signal in self._endpoints
 
     def is_taken(self, signal: str) -> bool:
-        """False if the backend seems to have no use for this signal. It is still offered."""
+        """False if the backend seems to have no use for this signal."""
         return self.wants(signal) and signal not in self._turned_away
 
     def hurry(self) -> None:
@@ -68,7 +72,7 @@ class Sender:
             try:
                 connection = connection or transport.connect(signal, endpoint)
                 body = self.spool.read(batch)
-                answer = connection.send(body)
+                answer = self._unknown_signal(signal) or connection.send(body)
                 if answer.verdict is Verdict.UNSUPPORTED and signal in self._accepted:
                     answer = answer._replace(verdict=Verdict.RETRY)  # as a proxy's, in a redeploy
                 self._settle(batch, body, answer, endpoint)
@@ -85,6 +89,12 @@ class Sender:
             else:
                 pause, self.last_progress = _FIRST_PAUSE, time.monotonic()
 
+    def _unknown_signal(self, signal: str) -> Answer | None:
+        """The last answer, to a signal that a healthy endpoint turned away under a minute ago."""
+        answer, asked_at = self._last_turned_away.get(signal, (None, -math.inf))
+        is_healthy = time.monotonic() - self._traces_failed_at > _ASK_AGAIN_AFTER
+        return answer if is_healthy and time.monotonic() - asked_at < _ASK_AGAIN_AFTER else None
+
     def _next(self, signal: str) -> Batch | None:
         with self.spool.changed:
             while not self._stopped:
@@ -96,6 +106,8 @@ class Sender:
     def _settle(self, batch: Batch, body: bytes, answer: Answer, endpoint: Endpoint) -> None:
         signal = batch.signal
         self._note_reachability(signal, endpoint, answer)
+        if signal == TRACES and answer.verdict in (Verdict.RETRY, Verdict.UNSUPPORTED):
+            self._traces_failed_at = time.monotonic()
         if answer.verdict is Verdict.ACCEPTED:
             self._note_acceptance(signal, endpoint)
             self.delivered[signal] += batch.items - answer.rejected
@@ -111,9 +123,11 @@ class Sender:
                     self.spool.put(signal, half, items, batch.important, f"{batch.order}{index}")
         elif answer.verdict is Verdict.UNSUPPORTED and signal != TRACES:
             self._turned_away[signal] = self._turned_away.get(signal, 0) + batch.items
+            if answer is not self._last_turned_away.get(signal, [None])[0]:
+                self._last_turned_away[signal] = answer, time.monotonic()
             self._tell(
                 f"{endpoint.address} takes no {signal} ({answer.cause}); metrics and logs "
-                "that it does not take are dropped",
+                "that it does not take are dropped, and it is asked again once a minute",
                 key=("unsupported", endpoint.address),
             )
             self.spool.remove(batch)
@@ -122,6 +136,7 @@ class Sender:
 
     def _note_acceptance(self, signal: str, endpoint: Endpoint) -> None:
         self._accepted.add(signal)
+        self._last_turned_away.pop(signal, None)
         if items := self._turned_away.pop(signal, 0):  # so it does take them, and they were lost
             if signal != METRICS or endpoint.wants_deltas:
                 self._count_loss("refused", signal, items)

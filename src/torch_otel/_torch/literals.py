@@ -70,7 +70,7 @@ def hide_in_message(message: str) -> str:
 
     def hide(found: re.Match[str]) -> str:
         before = found.string[found.string.rfind("\n", 0, found.start()) + 1 : found.start()]
-        if before.endswith(("File ", "<class ", "<module ", " from ", "L", "G", _DEVICE)):
+        if before.endswith(("File ", "<class ", "<module ", " from ", "Error(", "L", "G", _DEVICE)):
             return found[0]
         if found[2] and _BEFORE_A_VALUE.search(before[-2000:]):
             return describe(_value(found[2]))

@@ -2,12 +2,14 @@
 
 Neither begins a step, a range or a compiled call. A busy one runs operators, or uses the CPU in
 several places of its code. A loop that only spins on a condition is seen in one place or two.
+A process that is no rank, and runs operators, simply makes progress, since nobody waits for it.
 """
 
 import math
 import sys
 import threading
 import time
+from types import CodeType
 
 from torch_otel_exporters import host_signals
 
@@ -34,7 +36,7 @@ class BusyThread(Adapter):
         self._progress, self._quiet_since = -1, 0.0
         self._thread: threading.Thread | None = None  # the one that is being looked at
         self._cpu_reading = 0.0, math.inf  # when, and the thread's CPU seconds then
-        self._places: set[tuple[str, int]] = set()
+        self._places: set[tuple[CodeType, int]] = set()
         self._samples_left = 0
 
     def tick(self, is_slow_beat: bool) -> bool:
@@ -45,8 +47,7 @@ class BusyThread(Adapter):
         recorder = self._host.recording.recorder
         ran_an_operator = recorder and recorder.watch_operators(self._thread.ident or 0)
         if ran_an_operator or (self._samples_left and self._has_moved(self._thread)):
-            if open_work := self._host.output.open_work:
-                open_work.show_busy(time.monotonic_ns())
+            self._note_work(bool(ran_an_operator) or self._was_seen_in_torch())
             self._end_look()
         return self._samples_left > 0
 
@@ -76,9 +77,20 @@ class BusyThread(Adapter):
     def _has_moved(self, thread: threading.Thread) -> bool:
         self._samples_left -= 1
         if frame := sys._current_frames().get(thread.ident or 0):
-            self._places.add((frame.f_code.co_filename, frame.f_lineno))
-        in_torch = "torch" in sys.modules and any(is_torchs(file) for file, _ in self._places)
-        return len(self._places) + in_torch >= _LEAST_PLACES
+            self._places.add((frame.f_code, frame.f_lineno))
+        return len(self._places) + self._was_seen_in_torch() >= _LEAST_PLACES
+
+    def _was_seen_in_torch(self) -> bool:
+        files = (code.co_filename for code, _ in self._places)
+        return "torch" in sys.modules and any(map(is_torchs, files))
+
+    def _note_work(self, is_in_torch: bool) -> None:
+        if (open_work := self._host.output.open_work) is None:
+            return
+        if is_in_torch and not open_work.status().is_rank:
+            self._progress = open_work.show_progress()
+        else:
+            open_work.show_busy(time.monotonic_ns())
 
     def _end_look(self) -> None:
         if self._thread and (recorder := self._host.recording.recorder):

@@ -6,6 +6,8 @@ import os
 import shutil
 import signal
 import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 
 from torch_otel_exporters.folders import make_private_folder, new_run_id
 
@@ -20,6 +22,9 @@ _HIDE_OUR_PATH = ("-I", "-E", "-S")
 def run(arguments: list[str], usage: str) -> int:
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     name = arguments[0] if arguments else "-"
+    if name == "-m" and arguments[1:] and not _has_module(arguments[1].partition(".")[0]):
+        complain(f"there is no module named {arguments[1]}")
+        return 2
     if name in ("-m", "-c") and arguments[1:]:
         return _become(sys.executable, [*_this_python(), *arguments])
     if name.startswith("-"):
@@ -33,6 +38,10 @@ def run(arguments: list[str], usage: str) -> int:
     problem = "there is no script named {0}, and no such command"
     complain(("{0} is not executable" if os.path.isfile(name) else problem).format(name))
     return 2
+
+
+def _has_module(name: str) -> bool:
+    return bool(name and (PathFinder.find_spec(name, [os.curdir]) or find_spec(name)))
 
 
 def _this_python() -> list[str]:

@@ -140,6 +140,10 @@ class OpenWork(SharedFile):
     def show_training(self) -> None:
         self._words[_TRAINS] = True
 
+    def show_progress(self) -> int:
+        self._words[_PROGRESS] += 1
+        return self._words[_PROGRESS]
+
     def show_busy(self, time: int) -> None:
         self._words[_BUSY_AT] = time
 

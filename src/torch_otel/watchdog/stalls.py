@@ -55,9 +55,7 @@ class Stalls:
     def look(self) -> bool:
         """True if a stall that was told is over."""
         earlier, self._status, self._spied = self._status, self._open_work.status(), None
-        # Nobody waits for a process that is no rank, so there any work counts as progress.
-        has_worked = self._status.busy_at != earlier.busy_at and not self._status.is_rank
-        if self._status.progress == earlier.progress and not has_worked:
+        if self._status.progress == earlier.progress:
             return False
         was_told, self.activity = bool(self.activity), ""
         self.moved_at, self._told_at = time.monotonic_ns(), 0.0

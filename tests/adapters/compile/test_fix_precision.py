@@ -52,7 +52,7 @@ def thirds(x, s):
 
 
 def clamps(x, s):
-    return x.clamp(max=s)
+    return x.clamp(None, s)
 
 
 def tensors(dtype):

@@ -27,11 +27,11 @@ def main(ending):
             sys.exit(0)
         elif ending == "exit 1":
             sys.exit(1)
-        elif ending == "uninstrument":
-            torch_otel.uninstrument()
         elif ending == "serve on":
             print(torch_otel.flush(120), flush=True)
             input()
+    if ending == "uninstrument":
+        torch_otel.uninstrument()
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def find_hangs(run: Run) -> Iterator[Finding]:
         waiting = [stuck for stuck in ranks if stuck.is_waiting]
         culprits = stuck_ranks.culprits(ranks)
         if not waiting:  # outside a step, a rank that nobody waits for may just be idle
-            in_steps = [s for s in ranks if s.has_work and schema.STEP_NUMBER in s.row.attributes]
+            in_steps = [stuck for stuck in ranks if _is_worth_telling_alone(stuck)]
             if len(in_steps) > 1:
                 yield _without_culprit(in_steps, processes)
             culprits = dict.fromkeys(in_steps) if len(in_steps) == 1 else {}
@@ -38,6 +38,13 @@ def find_hangs(run: Run) -> Iterator[Finding]:
             has_ended = failed or stuck.process.interrupted
             if not (stuck.activity in _NO_HANG and stuck.activity != "busy" and has_ended):
                 yield _hang(stuck, call, [other for other in waiting if other not in culprits])
+
+
+def _is_worth_telling_alone(stuck: Stuck) -> bool:
+    """Ranks that are all busy are evaluating. A lone process that only computes may be in a loop."""
+    is_in_a_step = schema.STEP_NUMBER in stuck.row.attributes
+    may_loop = stuck.rank is None and stuck.process.is_alive
+    return is_in_a_step and (stuck.activity != "busy" or may_loop)
 
 
 def _where(stuck: Stuck) -> str:
