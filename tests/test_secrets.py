@@ -164,6 +164,15 @@ def test_an_exceptions_message_stack_and_status_are_masked(record, jobs, monkeyp
         "AccountKey=%s;Endpoint=x",
         "Command '['curl', '--api-key', '%s']' returned 1",
         "mysql --password %s -h db",
+        "curl -u bob:%s https://h",
+        "DRIVER=x;PWD=a;%s;UID=me",
+        "auth=('bob', '%s')",
+        "{'api_keys': ['a', '%s']}",
+        "[('x-api-key', '%s')]",
+        "postgres://bob@corp.com:a'%s@h",
+        "https://h/x?%s",
+        "Incorrect API key provided: %s.",
+        "invalid token '%s'",
         "os.environ['HF_TOKEN'] = '%s'",
         "bad key hf_aaaaaaaaaaaaaaaaaaaa%s",
         "-----BEGIN RSA PRIVATE KEY-----\n%s\n-----END RSA PRIVATE KEY-----",
@@ -185,5 +194,5 @@ def test_a_credential_is_masked(text):
 )
 def test_other_text_is_left_as_it_is(text, monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    monkeypatch.setenv("MAX_TOKENS", "labels")
+    monkeypatch.setenv("TOKEN_TYPE", "labels")
     assert credentials.masked(text) == text

@@ -54,7 +54,7 @@ def module_command(module: str, *arguments: str) -> list[str]:
     """
     # The script's folder goes last, so that no file of the user's hides a module from the helper.
     path = dict.fromkeys((*standard_library.folders(), *sys.path[1:], *sys.path[:1]))
-    folders = os.pathsep.join(folder or os.curdir for folder in path)
+    folders = os.pathsep.join(folder or os.curdir for folder in path if isinstance(folder, str))
     return [interpreter(), "-S", "-c", _BOOTSTRAP, module, folders, *arguments]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import os
 import signal
@@ -55,11 +56,11 @@ class CourierClient:
         self.journal = shared or Journal.create(run_id)
         self._pid = os.getpid()
         self._process: children.Child | None = None
-        self._exit_pipe: OwnedFile | None = None  # never written; it closes when the job ends
+        self._exit_pipe: OwnedFile | None = None  # it closes when the job ends
         self._open: set[int] = set()  # the ids of the spans that the courier holds open
         self._unsent: Points = {}
         self._lock = self.journal.lock  # one lock for both, so there is no order to get wrong
-        self._usable = True
+        self._usable, self._outlives_close = True, False
         self._said: set[str] = set()
         self._restarts = self._heartbeat = self._losses_seen = self._drops = 0
         self._silent = 0.0  # seconds since the courier's heartbeat last changed
@@ -133,6 +134,19 @@ class CourierClient:
         """Have the courier run a command whose output is frames of spans."""
         return self._send_and_wake(Kind.TASK, command)
 
+    def send_if_exit_is_clean(self, span: SpanRecord) -> None:
+        """For an exit hook, which cannot know the status. The courier then outlives `close`.
+
+        The C library hands the status to a function of our choice as the process ends. `fputc`
+        takes the right arguments, and writes it into the courier's stdin.
+        """
+        libc = ctypes.CDLL(None)
+        if self._exit_pipe and self._exit_pipe.is_intact() and hasattr(libc, "on_exit"):
+            libc.fdopen.restype = ctypes.c_void_p
+            if stream := libc.fdopen(move_high(os.dup(self._exit_pipe.descriptor)), b"w"):
+                libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
+                self._outlives_close = self._send(Kind.IF_EXIT_IS_CLEAN, span.pack(), 2 * LIMIT)
+
     def count_dropped(self, signal_name: str, count: int) -> None:
         reason = "queue_full" if self._usable else "courier_gone"
         labels = records.drop_labels(reason, signal_name)
@@ -170,6 +184,9 @@ class CourierClient:
         self.supervise()
         if self._process:
             self._process.send_signal(signal.SIGCONT)
+        if self._outlives_close and self._pid != 1:
+            self.flush(timeout)
+            return
         self.add_points({})
         self._wait(self.journal.drain, deadline)
         process = self._process

@@ -16,7 +16,8 @@ def folders() -> list[str]:
     return [
         folder
         for folder in sys.path
-        if folder == library or os.path.basename(folder) in ("lib-dynload", archive)
+        if isinstance(folder, str)
+        and (folder == library or os.path.basename(folder) in ("lib-dynload", archive))
     ]
 
 
@@ -24,7 +25,7 @@ def _hidden_names() -> set[str]:
     """The standard modules for which an earlier folder on the path has a file or a package."""
     standard, names = folders(), set[str]()
     for folder in sys.path[: sys.path.index(standard[0])] if standard else ():
-        folder = folder or os.curdir
+        folder = str(folder) or os.curdir
         if os.access(os.path.join(folder, os.curdir), os.R_OK):
             names.update(name.partition(".")[0] for name in os.listdir(folder))
     return {name for name in names & sys.stdlib_module_names if _is_the_programs(name, standard)}

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _lock = threading.RLock()
 _earlier_compilations: list[Compilation] = []
 _run_folder: str | None = None
-_handler_exists = _is_automatic = False
+_handler_exists = _is_automatic = _has_failed_to_start = False
 
 
 @untraced.mark
@@ -71,6 +71,7 @@ def instrument(
 
 
 def _start(arguments: dict[str, Any]) -> None:
+    global _has_failed_to_start
     from torch_otel_exporters.env import Environment, parse_flag
 
     from .adapters.installed import ADAPTERS
@@ -90,7 +91,9 @@ def _start(arguments: dict[str, Any]) -> None:
         return
     if environment.get("OTEL_SDK_DISABLED", parse_flag, False):
         return
-    if session := safety.shielded(Session)(options, arguments, environment):
+    session = safety.shielded(Session)(options, arguments, environment)
+    _has_failed_to_start = session is None
+    if session:
         active.replace(session)
         atexit.register(_stop, at_exit=True)
         session.start(ADAPTERS)
@@ -131,7 +134,7 @@ def flush(timeout: float = 5.0) -> bool:
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not timeout >= 0:
         raise ValueError("timeout must be a number of seconds, at least 0")
     session = active.session
-    return session is None or bool(session.flush(timeout))
+    return bool(session.flush(timeout)) if session else not _has_failed_to_start
 
 
 @untraced.mark

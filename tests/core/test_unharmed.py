@@ -62,3 +62,8 @@ def test_a_profiler_and_every_function_that_we_wrap_can_be_cloudpickled(record):
         wrapper = getattr(owner, name)
         if hasattr(wrapper, "__wrapped__") and "<locals>" not in wrapper.__qualname__:
             assert b"torch_otel" not in cloudpickle.dumps(wrapper), name
+
+
+def test_a_path_object_on_sys_path_changes_nothing(jobs):
+    jobs.python("-c", "import pathlib, sys; sys.path.insert(1, pathlib.Path())\n" + SPAN)
+    assert jobs.spans.one("work")

@@ -103,9 +103,8 @@ def test_a_traces_only_backend(jobs, receivers, protocol):
     job = jobs.start(ON_COMMAND, env=receiver.env)
     assert all(command(job, 1) for _ in range(4))
     (line,) = jobs.finish(job).stderr.splitlines()
-    assert (
-        "takes no metrics" in line and receiver.attempts["metrics"] == 1 and spool_files(jobs) == []
-    )
+    assert "takes no metrics" in line and spool_files(jobs) == []
+    assert 2 <= receiver.attempts["metrics"] < 5  # at the first flush, and again at the end
 
 
 def test_a_burst_in_a_live_job_arrives_or_is_counted(jobs, receivers):

@@ -135,3 +135,11 @@ def test_a_job_on_another_host_is_alive_while_its_sign_of_life_is_fresh(jobs):
     for age, deaths in ((-600, 0), (600, 1)):
         (copy / sign.name).write_text(json.dumps(["another host", 1, "1", time.time() - age]))
         assert len(jobs.findings("interrupted", copy)) == deaths
+
+
+def test_a_missing_rank_and_an_archive_that_cannot_be_read_are_named(jobs):
+    for file in run_ranks(jobs):
+        file.unlink()
+    (jobs.runs / "r" / "node.tgz").write_bytes(gzip.compress(bytes(range(256)) * 9)[:10])
+    damage, missing = report(jobs)["warnings"]
+    assert damage.startswith("node.tgz: ") and missing.startswith("it has nothing from rank")

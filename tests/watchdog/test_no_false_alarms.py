@@ -9,6 +9,7 @@ from support.receiver import wait_for
 from support.waits import read_line
 
 QUIET = "watchdog/quiet_ranks.py"
+FAILURES = ("exit 1", "raise 1", "fork", "spawn")
 
 
 def records(jobs):
@@ -50,6 +51,7 @@ def test_a_busy_process_is_no_hang_until_it_only_spins(jobs, work, native):
     ("case", "activities", "findings"),
     [
         ("idle", {0: "other", 1: "idle"}, []),
+        ("no request yet", {0: "other", 1: "idle"}, [("long_running", None)]),
         ("stuck server", {0: "other", 1: "collective"}, [("hang", 0)]),
         ("evaluates", {0: "busy", 1: "collective"}, [("long_running", 0)]),
     ],
@@ -83,11 +85,13 @@ def test_a_rank_with_an_error_of_its_own_was_not_merely_stopped(jobs):
     assert all(text in finding["message"] for text in ("KeyError", "ValueError", "failed too"))
 
 
-@pytest.mark.parametrize("ending", ["return", "exit 0", "uninstrument", "exit 1", "fork", "spawn"])
+@pytest.mark.parametrize(
+    "ending", ["return", "exit 0", "raise 0", "caught exit", "uninstrument", *FAILURES]
+)
 def test_a_failed_last_step_is_the_end_only_if_the_process_failed(jobs, ending):
-    jobs.run("watchdog/endings.py", ending, status=int(ending == "exit 1"))
+    jobs.run("watchdog/endings.py", ending, status=int(ending.endswith("1")))
     places = [finding["location"].rpartition("/")[2] for finding in jobs.findings("interrupted")]
-    assert places == (["endings.py:14"] if ending in ("exit 1", "fork", "spawn") else [])
+    assert places == (["endings.py:15"] if ending in FAILURES else [])
 
 
 def test_a_live_server_whose_latest_request_failed_has_not_ended(jobs):

@@ -68,6 +68,7 @@ class Batcher:
         self._points: Points = {}
         self._watcher_gauges: Points = {}
         self._has_told_open_work = False
+        self._if_exit_is_clean: list[SpanRecord] = []
         self._not_yet_spans: list[LogRecord] = []
         self._started = time.time_ns()
         self._clock_offset = time.time_ns() - time.monotonic_ns()
@@ -128,6 +129,11 @@ class Batcher:
             self.writer.move_run_folder(payload)
         elif kind == Kind.TASK:
             self.tasks.add(payload)
+        elif kind == Kind.IF_EXIT_IS_CLEAN:
+            self._if_exit_is_clean.append(SpanRecord.unpack(payload))
+
+    def note_clean_exit(self) -> None:
+        self._job.important += self._if_exit_is_clean
 
     def run_tasks(self) -> bool:
         """True if a task is producing spans right now."""

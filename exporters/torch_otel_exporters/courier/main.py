@@ -172,8 +172,12 @@ class Loop:
             self._work()
             if self._offset == before:  # the job died in the middle of a write
                 break
+        if select.select([0], [], [], 0)[0] and os.read(0, 1) == b"\0":
+            self._batcher.note_clean_exit()
         self._batcher.interrupt_open_spans(None, ended_at, fatal_signal)
         self._batcher.inspect(job_is_alive=False)
+        if self._writer.sender:
+            self._writer.sender.offer_every_signal()
         self._ship_with_points()
         self._writer.show_alive(False)
         while self._batcher.tasks and time.monotonic() - began < LONGEST_STAY:

@@ -55,6 +55,10 @@ class Sender:
         """False if the backend seems to have no use for this signal."""
         return self.wants(signal) and signal not in self._turned_away
 
+    def offer_every_signal(self) -> None:
+        """Ask again now, also for those that the endpoint has lately turned away."""
+        self._last_turned_away.clear()
+
     def hurry(self) -> None:
         """Cut short our own backoff; someone is waiting."""
         for event in self._hurry.values():

@@ -12,7 +12,7 @@ _KEY = re.compile(rf"(?<=[\w\])])\[({_LITERAL})\]", re.MULTILINE)
 # An apostrophe inside a word starts no literal.
 _KEY_OR_VALUE = re.compile(rf"{_KEY.pattern}|(?<![\w\]])({_LITERAL})", re.MULTILINE)
 _COMPARISON = re.compile(rf"{_LITERAL}|( (?:==|!=|is|in) )")
-_BEFORE_A_VALUE = re.compile(r"(?:[=!]= .*|Variable\(.*|Observed.*)$")
+_BEFORE_A_VALUE = re.compile(r"(?:[=!]= .*|Variable\(.*|Observed.*|Error\(.*|\(\*\(.*)$")
 _NAME = re.compile(r"[A-Za-z_][\w.]{0,63}", re.ASCII)
 _DEVICE = "device(type="
 DESCRIPTION = re.compile(r"<(?:str|bytes) of length \d+>")
@@ -70,7 +70,9 @@ def hide_in_message(message: str) -> str:
 
     def hide(found: re.Match[str]) -> str:
         before = found.string[found.string.rfind("\n", 0, found.start()) + 1 : found.start()]
-        if before.endswith(("File ", "<class ", "<module ", " from ", "Error(", "L", "G", _DEVICE)):
+        if before.endswith(
+            ("File ", "<class ", "<module ", " from ", "RuntimeError(", "L", "G", _DEVICE)
+        ):
             return found[0]
         if found[2] and _BEFORE_A_VALUE.search(before[-2000:]):
             return describe(_value(found[2]))

@@ -214,7 +214,7 @@ class Recorder(Protocol):
         """Where to show open steps and ranges to the courier, or None."""
 
     def watch_operators(self, thread: int, /) -> bool:
-        """Watch a thread, or with 0 none. True if the one watched has run an operator meanwhile."""
+        """Watch a thread, or with -1 all, or with 0 none. True if an operator has run meanwhile."""
 
     # ---- The accelerator
 

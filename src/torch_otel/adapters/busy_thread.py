@@ -6,6 +6,7 @@ A process that is no rank, and runs operators, simply makes progress, since nobo
 """
 
 import math
+import operator
 import sys
 import threading
 import time
@@ -15,10 +16,11 @@ from torch_otel_exporters import host_signals
 
 from .._torch.circumstances import is_torchs
 from ..core.host import Adapter, Host
+from ..core.open_work import OpenWork
 
-_QUIET_BEFORE_LOOKING = 1.0  # seconds
 _LEAST_CPU_SHARE, _LEAST_PLACES = 0.1, 3
-_SAMPLES_IN_A_LOOK = 100
+_SAMPLES_IN_A_LOOK, _SHORT_SWITCH_INTERVAL = 100, 1e-5
+_NO_READING = (-math.inf, 0.0, 0.0)  # when, and the CPU seconds of the thread and of the process
 
 
 def _cpu_seconds(thread: threading.Thread) -> float:
@@ -28,74 +30,79 @@ def _cpu_seconds(thread: threading.Thread) -> float:
     return 0.0
 
 
+def _places_of(thread: threading.Thread) -> set[tuple[CodeType, int]]:
+    """Where the thread is seen in a short burst of samples, which ends once there are enough.
+
+    We get the GIL mostly where the thread lets go of it, which may always be the same line.
+    So it is asked for sooner than usual during the burst.
+    """
+    places: set[tuple[CodeType, int]] = set()
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_SHORT_SWITCH_INTERVAL)
+    shortened = sys.getswitchinterval()
+    for _ in range(_SAMPLES_IN_A_LOOK):
+        if frame := sys._current_frames().get(thread.ident or 0):
+            places.add((frame.f_code, frame.f_lineno))
+        del frame  # it would keep the function's tensors alive
+        if len(places) >= _LEAST_PLACES:
+            break
+        time.sleep(0.001)
+    if sys.getswitchinterval() == shortened:  # or the program has set its own meanwhile
+        sys.setswitchinterval(usual + 1e-9)  # it is rounded down to microseconds
+    return places
+
+
 class BusyThread(Adapter):
-    """Looks once a second while there is no progress, and notes when it last saw work."""
+    """Looks once a second while there is no progress, and notes when it sees work."""
 
     def install(self, host: Host) -> None:
         self._host = host
         self._progress, self._quiet_since = -1, 0.0
-        self._thread: threading.Thread | None = None  # the one that is being looked at
-        self._cpu_reading = 0.0, math.inf  # when, and the thread's CPU seconds then
-        self._places: set[tuple[CodeType, int]] = set()
-        self._samples_left = 0
+        self._watched = 0  # the thread whose operators are being watched, or -1 for all
+        self._cpu_reading = _NO_READING
 
-    def tick(self, is_slow_beat: bool) -> bool:
-        if is_slow_beat:
-            self._begin_look()
-        if self._thread is None:
-            return False
-        recorder = self._host.recording.recorder
-        ran_an_operator = recorder and recorder.watch_operators(self._thread.ident or 0)
-        if ran_an_operator or (self._samples_left and self._has_moved(self._thread)):
-            self._note_work(bool(ran_an_operator) or self._was_seen_in_torch())
-            self._end_look()
-        return self._samples_left > 0
+    def tick(self, is_slow_beat: bool) -> None:
+        open_work = self._host.output.open_work
+        if open_work and self._watched and self._watch(self._watched):
+            self._note_work(open_work, is_in_torch=True)
+        if open_work and is_slow_beat:
+            self._look(open_work)
 
-    def _begin_look(self) -> None:
-        open_work, steps, now = self._host.output.open_work, self._host.steps, time.monotonic()
-        if open_work is None:
-            return
-        status = open_work.status()
-        if status.progress != self._progress:
-            self._progress, self._quiet_since = status.progress, now
-        if status.pause or not (steps.open or status.is_rank):
-            self._cpu_reading = now, math.inf
-            self._end_look()
+    def _watch(self, thread: int) -> bool:
+        recorder, earlier, self._watched = self._host.recording.recorder, self._watched, thread
+        return bool(recorder and (thread or earlier) and recorder.watch_operators(thread))
+
+    def _look(self, open_work: OpenWork) -> None:
+        status, steps, now = open_work.status(), self._host.steps, time.monotonic()
+        has_progressed, self._progress = status.progress != self._progress, status.progress
+        if has_progressed or status.pause or not (steps.open or status.is_rank):
+            self._quiet_since, self._cpu_reading = now, _NO_READING
+            self._watch(0)
             return
         stepping = next((step.thread for step in list(steps.open.values())), None)
         threads = (thread for thread in threading.enumerate() if thread.ident == stepping)
         thread = next(threads, threading.main_thread())
-        (then, used_then), used = self._cpu_reading, _cpu_seconds(thread)
-        self._cpu_reading, self._places = (now, used), set()
-        if now - self._quiet_since < max(_QUIET_BEFORE_LOOKING, 2 * status.typical / 1e9):
-            self._end_look()
+        earlier, reading = self._cpu_reading, (now, _cpu_seconds(thread), time.process_time())
+        elapsed, own_cpu, all_cpu = map(operator.sub, reading, earlier)
+        self._cpu_reading = reading
+        if now - self._quiet_since < 2 * status.typical / 1e9:
             return
-        self._thread = thread
-        uses_cpu = used - used_then > _LEAST_CPU_SHARE * (now - then)
-        self._samples_left = _SAMPLES_IN_A_LOOK if uses_cpu else 0
+        # It may be waiting for work that it has given to other threads.
+        others_work = all_cpu - own_cpu > _LEAST_CPU_SHARE * elapsed
+        self._watch(-1 if others_work else thread.ident or 0)
+        if earlier is _NO_READING or own_cpu > _LEAST_CPU_SHARE * elapsed:
+            places = _places_of(thread)
+            files = (code.co_filename for code, _ in places)
+            is_in_torch = "torch" in sys.modules and any(map(is_torchs, files))
+            if len(places) + is_in_torch >= _LEAST_PLACES:
+                self._note_work(open_work, is_in_torch)
 
-    def _has_moved(self, thread: threading.Thread) -> bool:
-        self._samples_left -= 1
-        if frame := sys._current_frames().get(thread.ident or 0):
-            self._places.add((frame.f_code, frame.f_lineno))
-        return len(self._places) + self._was_seen_in_torch() >= _LEAST_PLACES
-
-    def _was_seen_in_torch(self) -> bool:
-        files = (code.co_filename for code, _ in self._places)
-        return "torch" in sys.modules and any(map(is_torchs, files))
-
-    def _note_work(self, is_in_torch: bool) -> None:
-        if (open_work := self._host.output.open_work) is None:
-            return
+    def _note_work(self, open_work: OpenWork, is_in_torch: bool) -> None:
+        self._watch(0)
         if is_in_torch and not open_work.status().is_rank:
             self._progress = open_work.show_progress()
         else:
             open_work.show_busy(time.monotonic_ns())
 
-    def _end_look(self) -> None:
-        if self._thread and (recorder := self._host.recording.recorder):
-            recorder.watch_operators(0)
-        self._thread, self._samples_left = None, 0
-
     def after_fork(self) -> None:
-        self._end_look()
+        self._watch(0)

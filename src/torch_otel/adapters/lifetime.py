@@ -4,9 +4,11 @@ import os
 import time
 
 from torch_otel_exporters import children
+from torch_otel_exporters.records import SpanRecord
 
 from .. import schema
 from .._torch import flight_recorder
+from ..core import clock
 from ..core.host import Adapter, Host
 from ..core.step import Step
 
@@ -25,14 +27,17 @@ class Lifetime(Adapter):
         # After an earlier session, the time since the start is not start-up.
         host.steps.ended.include(self._step_ended, host.output.is_first_session)
         host.crashed.add(self._crashed)
-        host.ended_in_order.add(self._ended_in_order)
+        host.ending_in_order.add(self._ending_in_order)
 
-    def _ended_in_order(self) -> None:
+    def _ending_in_order(self, is_certain: bool) -> None:
         """Without this span, a last step that failed would be taken for the program's end."""
-        steps = self._host.steps
-        if steps.has_failed_step:
-            attributes = steps.identity.attributes
-            self._host.tracer.start(schema.EXIT, None, None, attributes, important=True).end()
+        steps, tracer, courier = self._host.steps, self._host.tracer, self._host.output.courier
+        attributes, now = steps.identity.attributes, clock.now()
+        if steps.has_failed_step and is_certain:
+            tracer.start(schema.EXIT, None, None, attributes, important=True).end()
+        elif steps.has_failed_step and courier:
+            ids = tracer.new_trace().trace_id, tracer.new_span_id(), 0
+            courier.send_if_exit_is_clean(SpanRecord(*ids, schema.EXIT, now, now, attributes))
 
     def _step_ended(self, step: Step, duration: int) -> None:
         """Only now is it known that an automatic step was one."""

@@ -1,68 +1,89 @@
 """Finds out whether the program is ending in good order, or because of an exception.
 
-Python tells an exit hook of an uncaught exception, but not of the status given to `sys.exit`.
+Python tells an exit hook of an uncaught exception, but not of the status in a `SystemExit`.
 That is how `torch.multiprocessing.spawn`, Hydra and many scripts end after an exception.
 """
 
+import opcode
 import sys
 import threading
-import time
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._torch.patches import Patches
 
 
 class Ending(NamedTuple):
-    has_failed: bool
-    error: BaseException | None  # the cause of the failure, where that is known
+    has_failed: bool | None  # None if the program raised a SystemExit that we did not see
+    error: BaseException | None = None  # the cause of the failure, where that is known
 
 
-class ExitCalls:
-    """Remembers the main thread's latest request to exit."""
+class _Exit:
+    """Stands in for `sys.exit`. Like that, and unlike a function, it never becomes a method."""
+
+    def __init__(self, note: Callable[[object], None]) -> None:
+        self._note, self.__wrapped__ = note, sys.exit
+        self.__module__, self.__name__, self.__qualname__ = "sys", "exit", "exit"
+
+    def __call__(self, status: Any = None, /) -> None:
+        self._note(status)
+        self.__wrapped__(status)
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+class EndingWatch:
+    """Remembers the main thread's latest call of `sys.exit`, and the frame of the main script."""
 
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._latest, self._noted_at = Ending(False, None), 0.0
-
-    def forget_if_older_than(self, seconds: float) -> None:
-        if time.monotonic() - self._noted_at > 2 * seconds:
-            self.forget()
+        self._latest = Ending(None)
+        self._script: FrameType | None = None
+        for frame in _stack():
+            is_main = frame.f_globals.get("__name__") == "__main__"
+            if is_main and frame.f_code.co_name == "<module>" and not hasattr(sys, "ps1"):
+                self._script = frame
 
     def watch(self, patches: Patches) -> None:
-        patches.observe(sys, "exit", self._note)
-        if site := sys.modules.get("_sitebuiltins"):
-            patches.observe(site.Quitter, "__call__", lambda _, code=None: self._note(code))
+        patches.replace(sys, "exit", _Exit(self._note))
 
-    def _note(self, status: object = None) -> None:
+    def after_fork(self) -> None:
+        self._latest = Ending(None)
+
+    def _note(self, status: object) -> None:
         if threading.current_thread() is threading.main_thread():
             has_failed = status is not None and not (isinstance(status, int) and status == 0)
             # A spawned child asks twice, and handles its exception only the first time.
             error = sys.exc_info()[1] or self._latest.error
             self._latest = Ending(has_failed, error if has_failed else None)
-            self._noted_at = time.monotonic()
 
     def ending(self) -> Ending:
         """Call this from an exit hook."""
+        script = self._script
+        if script and opcode.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):
+            return Ending(False)
         # An interactive session leaves the last error that it printed there too.
         if not hasattr(sys, "ps1") and (uncaught := getattr(sys, "last_value", None)) is not None:
             return Ending(True, uncaught)
-        if self._latest.has_failed or not _child_has_failed():
-            return self._latest
-        return Ending(True, sys.exc_info()[1])
+        return self._latest if self._latest.has_failed else _ending_of_child() or self._latest
 
 
-def _child_has_failed() -> bool:
+def _ending_of_child() -> Ending | None:
     """A child of `multiprocessing` catches every exception, and keeps its status in a variable."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (
-        frame.f_code.co_name == "_bootstrap"
-        and frame.f_globals.get("__name__") == "multiprocessing.process"
-    ):
-        frame = frame.f_back
-    # Before Python 3.12, the hook runs while the exception is still on its way to that variable.
-    error = sys.exc_info()[1]
-    is_raising = error is not None and getattr(error, "code", 1) not in (0, None)
-    return bool(frame and (frame.f_locals.get("exitcode") or is_raising))
+    for frame in _stack():
+        place = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if place == ("multiprocessing.process", "_bootstrap"):
+            # Before Python 3.12, the hook runs while the exception is on its way to that variable.
+            error = sys.exc_info()[1]
+            is_raising = error is not None and getattr(error, "code", 1) not in (0, None)
+            has_failed = bool(frame.f_locals.get("exitcode") or is_raising)
+            return Ending(has_failed, error if has_failed else None)
+    return None

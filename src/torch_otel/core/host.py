@@ -49,7 +49,8 @@ class Host:
         self.range_repeated: Subscribers[[str]] = Subscribers()
         self.thread_stopping: Subscribers[[]] = Subscribers()  # on the background thread
         self.crashed: Subscribers[[BaseException]] = Subscribers()  # what is ending the program
-        self.ended_in_order: Subscribers[[]] = Subscribers()  # the program, or else the session
+        # The program, or else the session. It is told False if only the exit status will show it.
+        self.ending_in_order: Subscribers[[bool]] = Subscribers()
 
 
 class Adapter:

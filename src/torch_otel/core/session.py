@@ -13,7 +13,7 @@ from .. import safety, schema
 from .._torch import process_group, profiler, untraced
 from .._torch.importing import when_imported
 from . import active, clock, plain_steps, user_spans
-from .ending import Ending, ExitCalls
+from .ending import Ending, EndingWatch
 from .host import Adapter, Host
 from .ignored_termination import IgnoredTermination
 from .options import Options
@@ -40,7 +40,7 @@ class Session:
         self._cancels: list[Callable[[], None]] = []
         self._stopping = threading.Event()
         self._is_ticking = False
-        self._termination, self._exit_calls = IgnoredTermination(), ExitCalls()
+        self._termination, self._ending = IgnoredTermination(), EndingWatch()
 
     @safety.shielded
     def start(self, kinds: Iterable[type[Adapter]]) -> None:
@@ -51,7 +51,7 @@ class Session:
         host.dynamo_imported.add(host.recording.hook_dynamo)
         host.recording.replacing.add(host.steps.use)
         plain_steps.install(host)
-        self._exit_calls.watch(host.patches)
+        self._ending.watch(host.patches)
         host.steps.starting.add(self._before_step)
         host.compile_starting.add(self._learn_rank)
         for kind in kinds:
@@ -122,8 +122,6 @@ class Session:
                 busy = [adapter for adapter in busy if self._while_running(adapter.tick, False)]
             # Steps make their own spans, which leaves only the metrics to wake up for.
             is_stepping, count = steps.count != count, steps.count
-            if is_stepping:  # so the program has caught any request to exit
-                self._exit_calls.forget_if_older_than(pause)
             pause = _SLOW_BEAT if is_stepping and not steps.ended else _TICK
         self.host.thread_stopping.notify()
 
@@ -179,7 +177,7 @@ class Session:
             return
         host, deadline = self.host, time.monotonic() + self.host.options.exit_timeout
         self._stopping.set()
-        ending = self._exit_calls.ending() if at_exit else Ending(False, None)
+        ending = self._ending.ending() if at_exit else Ending(None if sys.exc_info()[1] else False)
         try:
             if host.steps.plain_runner:
                 host.steps.plain_runner.stop_plain_steps()
@@ -196,14 +194,14 @@ class Session:
             )
             for undo in (*self._cancels, *undos):
                 safety.shielded(undo)()
-            safety.shielded(host.output.close)(deadline, at_exit, ending.has_failed)
+            safety.shielded(host.output.close)(deadline, at_exit, bool(ending.has_failed))
 
     def _end_open_work(self, ending: Ending, at_exit: bool) -> None:
         self.host.tracer.end_unfinished()
         if ending.error is not None:
             self.host.crashed.notify(ending.error)
-        elif not ending.has_failed and (at_exit or sys.exc_info()[1] is None):
-            self.host.ended_in_order.notify()
+        elif ending.has_failed is False or (ending.has_failed is None and at_exit):
+            self.host.ending_in_order.notify(ending.has_failed is False)
         for adapter in self._adapters:
             safety.shielded(adapter.uninstall)()
         profiler.close_long_ranges()
@@ -218,10 +216,9 @@ class Session:
         host = self.host
         self._is_ticking, self._stopping = False, threading.Event()
         parts: tuple[Any, ...] = (host.output, host.recording, host.steps, host.pauses)
-        parts += (host.device, self._termination, *self._adapters)
+        parts += (host.device, self._termination, self._ending, *self._adapters)
         for part in parts:
             safety.shielded(part.after_fork)()
-        self._exit_calls.forget()
         host.steps.starting.add(self._before_step)
         safety.start_thread("torch-otel", self._tick_until_stopped)
         if util := sys.modules.get("multiprocessing.util"):

@@ -20,7 +20,7 @@ from .run_builder import build_run, run_ids
 _OURS = re.compile(rf"[a-z]+-(?P<process>.+)-\d+\.v\d+\.jsonl(?:{PACKED_ENDING})*")
 _VERSION = re.compile(rf"\.v(\d+)\.jsonl(?:{PACKED_ENDING})*$")
 _MAY_HOLD_A_RUN = re.compile(rf"[^.].*\.(?:jsonl.*|(?:json|tar)(?:{PACKED_ENDING})*|tgz|zip)")
-_DEEPEST = 3
+_DEEPEST = 6
 Warn = Callable[[str], object]
 
 
@@ -69,8 +69,15 @@ def find_files(path: Path) -> list[Path]:
     for files in folders.values():
         found += files if wanted & _first_run_ids(files) else ()
     if ours:
-        found = [file for file in found if _is_ours(file) or _first_run_ids([file])]
+        found = [file for file in found if _is_ours(file) or _may_belong(file)]
     return found
+
+
+def _may_belong(file: Path) -> bool:
+    """An archive that cannot be read may be a node's share, and must be named."""
+    problems: list[str] = []
+    first = next(requests_in(file, problems.append), "")
+    return bool(run_ids(first) or (problems and file.suffix != ".json"))
 
 
 def _is_ours(file: Path) -> bool:

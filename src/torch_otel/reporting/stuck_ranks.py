@@ -103,7 +103,9 @@ def stuck_ranks(processes: tuple[Process, ...]) -> list[Stuck]:
         if row := next(iter(process.rows[schema.FLIGHT_RECORD]), None) or _last_stall(process):
             found.append(Stuck(process, row))
     # Ranks that wait to be given work say nothing of a hang, unless another is stuck at its own.
-    if not any(stuck.has_work for stuck in found):
+    # Before the first request, nothing shows that this is a server, so then they are told of.
+    is_serving = any(process.steps for process in processes) and not any(map(failure, processes))
+    if is_serving and not any(stuck.has_work for stuck in found):
         found = [stuck for stuck in found if stuck.activity != "idle"]
     is_long = any(stuck.activity is None or stuck.seconds >= _LEAST_HANG for stuck in found)
     return found if is_long else []

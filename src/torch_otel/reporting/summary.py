@@ -194,11 +194,15 @@ def steps_of_run(run: Run) -> int:
 
 
 def left_out(run: Run) -> list[str]:
-    """A warning about steps that the totals of the ranks do not have."""
+    """Warnings about ranks that left nothing, and steps that the ranks' totals do not have."""
+    jobs = [p for p in run.processes if schema.IMPORTED_FROM not in p.resource]
+    size = max((process.resource.get(schema.WORLD_SIZE, 0) for process in jobs), default=0)
+    missing = set(range(size)) - {process.rank for process in run.processes}
+    warnings = [f"it has nothing from {words.ranks(missing)}"] if missing else []
     others = [] if None in by_rank(run) else [p for p in run.processes if p.rank is None]
     steps = sum(map(step_count, others))
     what = f"{words.count(steps, 'step')} of processes that are not ranks"
-    return [f"the count of steps and the wall time leave out {what}"] if steps else []
+    return warnings + ([f"the count of steps and the wall time leave out {what}"] if steps else [])
 
 
 def gpu_rows(process: Process) -> list[Row]:

@@ -16,6 +16,7 @@ NUMBERS = [
     (1700000000.25, 1700000001.25),
     (1e-60, 0.9999999),
     (3, 70001),
+    (3, 4 * 10**9),
     (2**24 + 1, 2**40 + 1),
     (1, 0.5),
     (0.1, 2**24 + 1),
@@ -51,6 +52,10 @@ def thirds(x, s):
     return x * (s / 3)
 
 
+def squares(x, s):
+    return x * s + x * (s * s)
+
+
 def clamps(x, s):
     return x.clamp(None, s)
 
@@ -81,7 +86,7 @@ def assert_same(result, expected, fix):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "function", [scales, comes_first, adds, divides, compares, complement, thirds, clamps]
+    "function", [scales, comes_first, adds, divides, compares, complement, thirds, squares, clamps]
 )
 def test_a_number_in_its_advised_form_gives_the_same_result(record, function):
     record()
@@ -90,7 +95,10 @@ def test_a_number_in_its_advised_form_gives_the_same_result(record, function):
         for numbers in NUMBERS:
             try:
                 expected = [function(x, s) for s in numbers]
-            except RuntimeError:  # torch has no such operation for this dtype or this value
+            except (
+                RuntimeError,
+                OverflowError,
+            ):  # torch has no such operation for this dtype or this value
                 continue
             fix = fix_after(function, *((x, s) for s in numbers))
             if form := re.search(r"`(float\(s\)|torch\.tensor\(.+?\))`", fix):

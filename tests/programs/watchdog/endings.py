@@ -1,5 +1,6 @@
 """Takes five steps, of which the last fails, and then ends as the argument says."""
 
+import contextlib
 import multiprocessing
 import sys
 
@@ -27,6 +28,11 @@ def main(ending):
             sys.exit(0)
         elif ending == "exit 1":
             sys.exit(1)
+        elif ending.startswith("raise"):
+            raise SystemExit(int(ending[-1])) from None
+        elif ending == "caught exit":
+            with contextlib.suppress(SystemExit):
+                type("App", (), {"quit": sys.exit})().quit(1)
         elif ending == "serve on":
             print(torch_otel.flush(120), flush=True)
             input()

@@ -11,9 +11,9 @@ import torch.distributed as dist
 import torch_otel
 
 
-def serve(rank, waits_in):
-    while True:
-        if rank == 0:
+def serve(rank, waits_in, requests=3):
+    for number in range(requests + 1):
+        if rank == 0 and number == requests:
             threading.Event().wait()  # for a request
         waits_in(torch.ones(1))
         with torch_otel.step():
@@ -41,8 +41,8 @@ def train(rank, case):
 def main(rank, case):
     torch_otel.instrument()
     dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
-    if case == "idle":
-        serve(rank, lambda request: dist.broadcast(request, 0))
+    if case in ("idle", "no request yet"):
+        serve(rank, lambda request: dist.broadcast(request, 0), 3 if case == "idle" else 0)
     elif case == "stuck server":
         serve(rank, dist.all_reduce)
     train(rank, case)

@@ -6,15 +6,23 @@
 
 namespace tap {
 
+constexpr unsigned long kAnyThread = -1;
+
 inline struct {
   std::atomic<unsigned long> thread{0};
   std::atomic<bool> has_seen_one{false};
   at::CallbackHandle handle = 0;
 } operator_watch;
 
-inline std::unique_ptr<at::ObserverContext> on_watched_operator(const at::RecordFunction&) {
+inline std::unique_ptr<at::ObserverContext> on_watched_operator(const at::RecordFunction& function) {
+  // A loop that polls a flag in a tensor runs only these.
+  const std::string_view name = function.name();
+  if (name == "aten::item" || name == "aten::_local_scalar_dense" || name == "aten::is_nonzero") {
+    return nullptr;
+  }
   Thread& thread = this_thread();
-  if (thread.ident == operator_watch.thread || is_autograd_thread(thread)) {
+  const unsigned long watched = operator_watch.thread;
+  if (watched == kAnyThread || watched == thread.ident || is_autograd_thread(thread)) {
     operator_watch.has_seen_one = true;
   }
   return nullptr;

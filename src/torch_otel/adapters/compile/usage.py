@@ -170,7 +170,10 @@ class _Function:
         meets_a_constant = isinstance(parent, _OPERATORS) and any(
             isinstance(other, ast.Constant) for other in ast.iter_child_nodes(parent)
         )
-        is_direct = any(self._value in op.numbers for op in operations) and not meets_a_constant
+        # Any other number that an operator got may have been worked out from this one.
+        written = (n.value for n in ast.walk(self._statement(node)) if isinstance(n, ast.Constant))
+        taken = {number for operation in operations for number in operation.numbers}
+        is_direct = taken - set(written) <= {self._value} <= taken and not meets_a_constant
         return Use(kind, ast.unparse(shown)[:120], *place, operations, is_direct)
 
     def _whole_expression(self, node: ast.AST) -> tuple[ast.AST, ast.AST]:

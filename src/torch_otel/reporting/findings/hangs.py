@@ -31,6 +31,9 @@ def find_hangs(run: Run) -> Iterator[Finding]:
             if len(in_steps) > 1:
                 yield _without_culprit(in_steps, processes)
             culprits = dict.fromkeys(in_steps) if len(in_steps) == 1 else {}
+        elif not failed and _may_be_idle(ranks, waiting):
+            yield _idle_or_stuck(waiting, list(culprits))
+            continue
         elif not culprits and not failed:
             yield _without_culprit(waiting, processes)
         for stuck, call in culprits.items():
@@ -45,6 +48,21 @@ def _is_worth_telling_alone(stuck: Stuck) -> bool:
     is_in_a_step = schema.STEP_NUMBER in stuck.row.attributes
     may_loop = stuck.rank is None and stuck.process.is_alive
     return is_in_a_step and (stuck.activity != "busy" or may_loop)
+
+
+def _may_be_idle(ranks: list[Stuck], waiting: list[Stuck]) -> bool:
+    return all(s.activity == "idle" for s in waiting) and not any(s.has_work for s in ranks)
+
+
+def _idle_or_stuck(waiting: list[Stuck], awaited: list[Stuck]) -> Finding:
+    numbers, seconds = sorted(stuck.rank or 0 for stuck in waiting), waiting[0].seconds
+    message = f"{words.ranks(numbers).capitalize()} waited at least {words.duration(seconds)} in {_waits_in(waiting)}"
+    message += "".join(f" for rank {stuck.rank}{_where(stuck)}" for stuck in awaited[:1])
+    message += ". No step has been taken, so this is either a server before its first request, "
+    message += "or a start that is stuck."
+    location = awaited[0].row.get(schema.STALL_LOCATION) if awaited else None
+    details = {"location": location, "waiting_ranks": numbers, "reason": "idle"}
+    return Finding("long_running", message, seconds, None, None, details)
 
 
 def _where(stuck: Stuck) -> str:
