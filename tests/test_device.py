@@ -111,7 +111,7 @@ def test_a_device_error_ends_the_timing_and_not_the_job(jobs, device):
 
 def test_without_the_tap_steps_keep_their_host_time(jobs, device):
     result = jobs.run("device/timed_steps.py", "none", env=TIMED | {"TORCH_OTEL_NATIVE_TAP": "0"})
-    assert "it needs the native tap" in result.stderr and report(jobs)["host_time_only"]
+    assert "it needs our C++ extension" in result.stderr and report(jobs)["host_time_only"]
 
 
 @pytest.mark.integration

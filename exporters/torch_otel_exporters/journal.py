@@ -33,7 +33,6 @@ LIMIT = 64 << 20
 ROUTINE_LIMIT = 48 << 20
 
 _START = max(mmap.PAGESIZE, 4096)
-# The tap's plain_export.h writes frames too, and reads the header.
 _MAGIC = b"\xf7OT\x01"
 _FRAME = struct.Struct("<4sIIIB")  # magic, length, checksum, pid, kind
 _WORDS, _RUN_ID = slice(0, 256), slice(256, 1280)  # the parts of the header

@@ -40,7 +40,7 @@ def _metric(name: str, kind: str, unit: str, description: str, *labels: str, bou
 # fmt: off
 _section("Steps")
 STEP = _add("torch.step", "span", "One training step or request. In a job with several ranks, `rank N` follows the name.")
-OUTSIDE_STEPS = _add("torch.outside_steps", "span", "Work that began as an automatic step, but that no optimizer step ended. Also a rank that died between steps.")
+OUTSIDE_STEPS = _add("torch.outside_steps", "span", "Work that began as an automatic step, but that no optimizer step ended. Also a process that died between steps.")
 STEP_NUMBER = _add("torch.step.number", "int", "The step's number. Also on a compile that happened in the step.")
 STEP_EPOCH = _add("torch.step.epoch", "int", "How often step numbers have started again in this run.")
 STEP_SOURCE = _add("torch.step.source", "string", "`explicit`, `optimizer` or `profiler`.")
@@ -59,7 +59,10 @@ CATEGORIES = {
     "profiler": "starting, stopping and exporting a profiler",
     "cpu_contention": "waiting for a CPU, or, in a slow step, for the GIL",
 }
+# Ranks are compared without these, in the report and in the alerts.
+NOT_OWN_WORK = ("collective", "compile", "compile_wait", "cpu_contention")
 TIME_IN = {name: _add(f"{STEP_TIME}.{name}", "double", f"Seconds of the step {what}.") for name, what in CATEGORIES.items()}
+STEP_OWN_BEFORE = _add("torch.step.own_time_before", "double", "Seconds since the step before it ended, less compiles and waits in collectives.")
 STEP_MISSING = _add("torch.step.missing_categories", "string[]", "The categories that this process cannot measure. Their time is counted as work.")
 STARTUP = _add("torch.startup", "span", "From the start of the process to its first step. Sent when that step has ended.")
 CRASH = _add("torch.crash", "span", "The exception that ended the program, where no automatic step has it.")
@@ -85,7 +88,7 @@ STEPS_OFFSETS = _add("torch.steps.offsets", "int[]", "Their starts. This list an
 STEPS_DURATIONS = _add("torch.steps.durations", "int[]", "Their durations.")
 STEPS_GAPS = _add("torch.steps.gaps", "int[]", "The time from the end of the step before each.")
 STEPS_IN = {name: _add(f"torch.steps.time.{name}", "int[]", f"As `{key}`.") for name, key in TIME_IN.items()}
-STEPS_BEFORE = {name: _add(f"torch.steps.before.{name}", "int[]", "The same, in the gap.") for name in ("input", "checkpoint", "profiler", "compile")}
+STEPS_BEFORE = {name: _add(f"torch.steps.before.{name}", "int[]", "The same, in the gap.") for name in ("input", "checkpoint", "profiler", "compile", "collective")}
 STEPS_QUEUED = _add("torch.steps.queued", "int[]", "As `torch.device.queued`. With `device_time`, all these lists are in the device's time.")
 STEPS_REASONS = _add("torch.steps.slow_reasons", "string[]", "Empty for a step that was not slow.")
 
@@ -250,6 +253,7 @@ EXCEPTION_MESSAGE = _add("exception.message", "string", "Its message.", private=
 EXCEPTION_STACK = _add("exception.stacktrace", "string", "Its traceback.", private=True)
 RUNNING_FOR = _add("torch_otel.running_for", "double", "On the log record about a compile, step or collective that is still running: seconds so far.")
 OPEN_SPAN = _add(records.OPEN_SPAN, "string", "On the record that is sent once such work is 1 s old, in case the courier is killed with the job: its name. Records of one time list all of it, and an empty name means none.")
+PROCESS_STATE = _add(records.PROCESS_STATE, "string", "On log records in a run folder: `running`, and last `ended`, or `cut_short` if the process ran no exit hook. A dead process that is still `running` was killed with its courier.")
 _add(records.STILL_OPEN, "span", "The same record as a child of that work, for a backend that takes no logs.")
 
 _section("Resource")
@@ -296,7 +300,7 @@ REGION_CALLS = _metric("torch.compiled_region.calls", "counter", "{call}", "Runs
 REGION_TIME = _metric("torch.compiled_region.time", "counter", "s", "Host time in regions, less nested regions and compiles.", FUNCTION)
 STEP_DURATION = _metric("torch.step.duration", "histogram", "s", "Time of each step.", bounds=STEP_BOUNDS)
 STEP_SECONDS = _metric(STEP_TIME, "counter", "s", "Time of all steps by category, with `work` for the rest.", "category")
-BETWEEN_STEPS = _metric("torch.between_steps.time", "counter", "s", "Time in a category between one `step()` and the next.", "category")
+BETWEEN_STEPS = _metric("torch.between_steps.time", "counter", "s", "Time between one `step()` and the next by category, with `unknown` for the rest.", "category")
 SLOW_STEPS = _metric("torch.step.slow.count", "counter", "{step}", "Slow steps, exported or not.", "reason")
 STALLED = _metric("torch.stall.active", "gauge", "{stall}", "1 while the process makes no progress. Outside a step, `other` is `between_steps`. Sent by the courier as it changes.", STALL_ACTIVITY)
 MEMORY_ALLOCATED = _metric("torch.cuda.memory.allocated", "gauge", "By", "Memory in tensors, once an accelerator is in use.", DEVICE)
@@ -309,6 +313,8 @@ METRICS[DROPPED] = (records.DROP_REASON, records.DROP_SIGNAL)
 PRIVATE = frozenset(entry.name for section in SECTIONS.values() for entry in section if entry.private)  # fmt: skip
 # These can quote the program, so credentials are masked in them.
 QUOTING = PRIVATE | {CAUSE_DETAIL, CAUSE_VARIABLE, FIX, FAILURE_REASONS, SKIP_REASON, BREAK_TYPE}
+# Between requests, the ranks of a sharded server wait in one of these to be given the next.
+HAND_OUT_WORK = ("broadcast", "scatter", "recv", "recvAnySource")
 UNKNOWN_FUNCTION = "unknown"
 
 ON_SPANS = (RUN_ID, RANK, WORLD_SIZE)  # where an app's provider has a resource of its own

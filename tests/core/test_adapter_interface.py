@@ -9,7 +9,7 @@ import torch
 import torch_otel
 from support.models import compiled, double
 from support.receiver import wait_for
-from torch_otel import safety, schema
+from torch_otel import safety
 from torch_otel.adapters import installed
 from torch_otel.core import active
 from torch_otel.core.host import Adapter
@@ -86,52 +86,6 @@ def test_one_adapters_failure_stops_no_other(record, add):
     assert record.spans.named("torch.compiled_region") and "uninstall" in diary.entries
     assert torch._dynamo.eval_frame.set_eval_frame is original
     safety.errors.clear()
-
-
-class Device(Adapter):
-    """Learns something about each step only after the host has left it."""
-
-    def install(self, host):
-        self.pending, self._tracer = [], host.tracer
-        host.steps.began.add(lambda step: (step.hold(), self.pending.append(step)))
-
-    def catch_up(self, slow_step):
-        for step in self.pending:
-            step.add_time("compile", 10**6)
-            if step.number == slow_step:
-                step.keep_whole()
-                self._tracer.start("on the device", step).end()
-            step.release()
-
-
-def test_a_step_can_be_completed_after_the_host_has_moved_on(record, add):
-    function = compiled(double)
-    function(torch.ones(2))
-    add(Device)
-    record(span_budget=0)
-    for _ in range(40):
-        with torch_otel.step():
-            function(torch.ones(2))
-    device = active.session.adapter(Device)
-    device.catch_up(slow_step=30)
-    found = record.spans
-    late = found.having("torch.step.number", 30).one("torch.step")
-    assert {span.kind for span in found.children(late)} == {
-        "torch.cache_lookup",
-        "torch.compiled_region",
-        "on",
-    }
-    assert late.end < found.one("on the device").start and not found.orphans()
-    assert set(found.named("torch.step").values(f"{schema.STEP_TIME}.compile")) == {0.001}
-    assert record.total("torch.step.duration") == 40
-
-
-def test_a_flush_exports_steps_that_are_still_held(record, add):
-    add(Device)
-    record()
-    with torch_otel.step():
-        pass
-    assert record.spans.tree() == "torch.step"
 
 
 def test_a_step_says_how_long_it_compiled(record):

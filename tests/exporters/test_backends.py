@@ -226,30 +226,58 @@ def test_alerts_and_dashboard_queries_against_what_we_export(jobs, receivers):
     prometheus.check(jobs, (series, checks), (healthy, [count("ALERTS", m, 0) for m in (5, 30)]))
 
 
-@pytest.mark.parametrize(
-    ("work", "alerts"),
-    [
-        (lambda rank, step: 100, []),
-        (
-            lambda rank, step: 112 if rank == 5 else 100,
-            ['alertname="TorchStraggler",torch_distributed_rank="5"'],
-        ),
-        (
-            lambda rank, step: 115 if rank >= 12 else 100,
-            ['alertname="TorchHeavyStage",torch_pipeline_stage="3"'],
-        ),
-        (
-            lambda rank, step: 150 if step % 4 == rank % 4 else 100,
-            ['alertname="TorchEveryRankWaits"'],
-        ),
-    ],
-    ids=["healthy", "straggler", "heavy stage", "uneven batches"],
-)
-def test_rules_compare_ranks_as_the_report_does(jobs, work, alerts):
-    simulate_work(jobs.runs, work, ranks=16, stage_size=4)
+def one_slow(rank, milliseconds):
+    return lambda number, step=0: milliseconds if number == rank else 100
+
+
+def heavy_stage(milliseconds, usual=100):
+    return lambda rank, step: milliseconds if rank >= 12 else usual
+
+
+STRAGGLER = 'alertname="TorchStraggler",torch_distributed_rank="{}"'.format
+HEAVY_STAGE = 'alertname="TorchHeavyStage",torch_pipeline_stage="{}"'.format
+SIMULATED_JOBS = {
+    "healthy": ({"work": lambda rank, step: 100}, []),
+    "straggler": ({"work": one_slow(5, 112)}, [STRAGGLER(5)]),
+    "too little": ({"work": one_slow(5, 108)}, []),
+    "between steps": ({"work": lambda *_: 20, "between": one_slow(5, 140)}, [STRAGGLER(5)]),
+    "heavy stage": ({"work": heavy_stage(115)}, [HEAVY_STAGE(3)]),
+    "stage under the floor": ({"work": heavy_stage(12, 10)}, []),
+    "under 3% of a step": (
+        {"work": lambda rank, step: 400 if rank >= 12 else 25 if rank == 1 else 20},
+        [HEAVY_STAGE(3)],
+    ),
+    "an even number of unequal peers": (
+        {"work": lambda rank, step: (100, 100, 108, 112)[rank % 4]},
+        [],
+    ),
+    "uneven batches": (
+        {"work": lambda rank, step: 150 if step % 4 == rank % 4 else 100},
+        ['alertname="TorchEveryRankWaits"'],
+    ),
+}
+
+
+def alert_for(finding):
+    if finding["kind"] == "straggler":
+        return STRAGGLER(finding["rank"])
+    is_a_stage = finding["reason"] == "stage"
+    return HEAVY_STAGE(finding["stage"]) if is_a_stage else 'alertname="TorchEveryRankWaits"'
+
+
+@pytest.mark.parametrize("name", SIMULATED_JOBS)
+def test_the_rules_and_the_report_come_to_one_verdict(jobs, name):
+    job, alerts = SIMULATED_JOBS[name]
+    simulate_work(jobs.runs, ranks=16, stage_size=4, **job)
+    uneven = [f for f in jobs.findings() if f["kind"] in ("straggler", "imbalance")]
+    assert sorted(set(map(alert_for, uneven))) == alerts
     checks = [prometheus.count(f'ALERTS{{{alert},alertstate="firing"}}', 30, 1) for alert in alerts]
     checks.append(prometheus.count("ALERTS", 30, len(alerts)))
     prometheus.check(jobs, (prometheus.series(spans.requests_in(jobs.runs), grows=True), checks))
+
+
+def test_the_rules_leave_out_the_categories_that_the_report_does():
+    assert f'category!~"{"|".join(schema.NOT_OWN_WORK)}"' in (STACK / "alerts.yaml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -37,14 +37,15 @@ class Rank:
     def __init__(self, rank, world_size, collective="gloo:all_reduce", clock_error=0, budget=0.01):
         self.rank, self.world_size, self.collective = rank, world_size, collective
         self.now = 1_800_000_000 * 10**9 + clock_error
-        sink = ListSink()
-        self.spans, tracer = sink.records, Tracer(sink, 5000)
+        self._sink = ListSink()
+        tracer = Tracer(self._sink, 5000)
         share = share_of_trace(rank, world_size, 5000, 8)
         ids = StepIds.of_run("simulated", 0, 0, share.group)
         identity = StepIdentity(schema.STEP, ids, share, {})
         self._meters = Meters(None)
         self.steps = Steps(tracer, self._meters, budget, identity, lambda: self.now)
-        self.steps.use(self)
+        self.steps.use(self, None)
+        self._readings = {}
         self.steps.exporting.add(
             lambda step, events: (
                 events and call_spans.emit_step(tracer, lambda _: LABELS, step, events)
@@ -52,20 +53,27 @@ class Rank:
         )
         self._mapper = CompileMapper(tracer, lambda *_: None)
 
-    def set_open_work(self, memory):
-        pass
-
     def open_step(self, token, *_):
         self._start = self.now
 
-    def close_step(self, token, wanted, end, clock_offset):
+    def leave_step(self, token, end):
         t = self._start
         call = Call(1, HIT, t + 1, t + 900, t + 1000, t + MS, t + 1100, t + 1900, 1, None)
         wait = Range(self.collective, end - self._waited, end, 2, False)
-        return StepEvents([call], [wait] if self.collective else [], [], False) if wanted else None
+        events = StepEvents([call], [wait] if self.collective else [], [], False)
+        self._readings[token] = events, self._times
+
+    def close_step(self, token, wanted, clock_offset):
+        events, self._closed_times = self._readings.pop(token)
+        return events if wanted else None
 
     def take_times(self):
-        return self._times
+        return self._closed_times
+
+    @property
+    def spans(self):
+        self.steps.judge_batch()
+        return self._sink.records
 
     def step(
         self,
@@ -77,7 +85,9 @@ class Rank:
         number=None,
         input_ms=0,
         gc_ms=0,
+        before_ms=0,
     ):
+        self.now += int(before_ms * MS)
         with mock.patch.object(clock, "offset", 0):
             step = self.steps.begin(number)
         if compile_ms:
@@ -113,5 +123,5 @@ class Rank:
         writer = Writer(CourierConfig({}, str(folder)))
         writer.put_spans(resource, self.spans)
         self.steps.ledger.count(self.steps.sampler.typical)
-        writer.keep_logs(resource, self.steps.ledger.take_lists(True))
+        writer.keep_logs(resource, self.steps.ledger.take_lists())
         writer.put_json("metrics", metrics_request(resource, self._meters.take(), 1, self.now))

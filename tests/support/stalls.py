@@ -13,13 +13,14 @@ def simulate(folder, collective="gloo:all_reduce", delay=0, function="forward", 
         rank.write(folder)
 
 
-def simulate_work(folder, work, ranks, stage_size=None, steps=40):
-    """`work(rank, step)` is milliseconds. All ranks then wait for the slowest."""
-    slowest = [max(work(rank, step) for rank in range(ranks)) for step in range(steps)]
+def simulate_work(folder, work, ranks, stage_size=None, steps=40, between=lambda rank: 0):
+    """`work(rank, step)` and `between(rank)` are milliseconds. All ranks then wait for the slowest."""
+    slowest = [max(work(r, step) + between(r) for r in range(ranks)) for step in range(steps)]
     for number in range(ranks):
         rank = Rank(number, ranks)
         for step, whole in enumerate(slowest):
-            rank.step(work(number, step), wait_ms=whole - work(number, step) + 1)
+            own, before = work(number, step), between(number)
+            rank.step(own, wait_ms=whole - own - before + 1, before_ms=before)
         rank.write(folder, stage_size and {"torch.pipeline.stage": str(number // stage_size)})
 
 

@@ -34,6 +34,9 @@ class Watcher(Protocol):
     def running(self, spans: list[SpanRecord]) -> list[SpanRecord]:
         """Every span that is running now, given those that the job announced."""
 
+    def left_behind(self, spans: list[SpanRecord]) -> list[SpanRecord]:
+        """The same once the job has ended, with any spans that it had ended but not handed over."""
+
     def open_work(self, spans: list[SpanRecord], now: int) -> list[LogRecord] | None:
         """A record for each span that should be known if we are killed too. None if no news."""
 
@@ -67,7 +70,7 @@ class Batcher:
         self._processes = {owner: self._job}
         self._points: Points = {}
         self._watcher_gauges: Points = {}
-        self._has_told_open_work = False
+        self._has_told_open_work = self._has_new_points = self._is_said_to_run = False
         self._if_exit_is_clean: list[SpanRecord] = []
         self._not_yet_spans: list[LogRecord] = []
         self._started = time.time_ns()
@@ -123,6 +126,7 @@ class Batcher:
             process.resource = payload
         elif kind == Kind.POINTS:
             records.add_points(self._points, records.unpack_points(payload))
+            self._has_new_points = True
         elif kind == Kind.FOLDER_LOGS:
             self.writer.keep_logs(self._resource(process), list(map(LogRecord._make, payload)))
         elif kind == Kind.RUN_FOLDER:
@@ -159,6 +163,27 @@ class Batcher:
         """Send the totals. Call `state` first, which adds the latest losses to them."""
         if points := self._points | self._watcher_gauges:
             self.writer.put_points(self._resource(self._job), points, self._started)
+        self._has_new_points = False
+
+    def keep_latest_points(self) -> None:
+        """A scheduler may kill us with the job, so the run folder always has the newest totals."""
+        if self._has_new_points:
+            self._has_new_points, points = False, self._points | self._watcher_gauges
+            self.writer.keep_latest_points(self._resource(self._job), points, self._started)
+        if self._points and not self._is_said_to_run:
+            self._is_said_to_run = True
+            self._keep_state(records.RUNNING)
+
+    def note_end(self, job_has_closed: bool) -> None:
+        """Only a record that a job has ended in order lets the lack of one mean something."""
+        is_in_order = job_has_closed or self._if_exit_is_clean
+        if self._is_said_to_run or self._points:
+            self._keep_state(records.ENDED if is_in_order else records.CUT_SHORT)
+
+    def _keep_state(self, state: str) -> None:
+        facts = {records.PROCESS_STATE: state}
+        record = LogRecord(time.time_ns(), f"process state: {state}", facts, is_warning=False)
+        self.writer.keep_logs(self._resource(self._job), [record], important=True)
 
     def inspect(self, job_is_alive: bool = True) -> None:
         if self._watcher:
@@ -199,10 +224,10 @@ class Batcher:
             process = self._processes[pid]
             spans = list(process.open.values())
             if pid == self._owner and self._watcher:
-                spans = self._watcher.running(spans)
+                spans = self._watcher.left_behind(spans)
             process.open = {}
             cause = {SIGNAL: signal} if signal and pid == self._owner else {}
-            process.important += [_interrupted(span, when, cause) for span in spans]
+            process.important += [s if s.end else _interrupted(s, when, cause) for s in spans]
         self.ship_spans()
         for pid in set(pids) - {self._owner}:
             del self._processes[pid]

@@ -140,6 +140,7 @@ class Loop:
         if dead and self._offset == end:  # or the ends of their spans may still be unread
             self._batcher.interrupt_open_spans(dead, time.time_ns())
         self._ship()
+        self._batcher.keep_latest_points()
         if end - self._offset < 1 << 16:
             self._batcher.inspect()
 
@@ -179,6 +180,7 @@ class Loop:
         if self._writer.sender:
             self._writer.sender.offer_every_signal()
         self._ship_with_points()
+        self._batcher.note_end(bool(self._journal.header[journal.DEADLINE]))
         self._writer.show_alive(False)
         while self._batcher.tasks and time.monotonic() - began < LONGEST_STAY:
             if not self._batcher.run_tasks():

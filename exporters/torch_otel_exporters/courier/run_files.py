@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..descriptors import file_size_limit
 from ..folders import make_private_folder, open_private
-from ..records import FORMAT_VERSION
+from ..records import FORMAT_VERSION, METRICS
 from . import sign_of_life
 from .spool import CountLoss
 
@@ -46,6 +46,7 @@ class RunFiles:
         self._segments: list[_Segment] = []
         self._current: dict[tuple[str, bool], _Segment] = {}
         self._serial = self._size = 0
+        self._latest = ""  # the path of the file with the newest totals, once there is one
         self._sign_of_life = sign_of_life.SignOfLife()
 
     def move(self, folder: str) -> None:
@@ -56,6 +57,7 @@ class RunFiles:
             for segment in self._segments:
                 make_private_folder(folder)
                 segment.path = shutil.move(segment.path, folder)
+            self._latest = self._latest and shutil.move(self._latest, folder)
             os.rmdir(earlier)
 
     def show_alive(self, is_alive: bool) -> None:
@@ -63,6 +65,20 @@ class RunFiles:
             self._sign_of_life.remove()
         elif self._segments:
             self._sign_of_life.renew(sign_of_life.path_for(self._folder, self._prefix))
+
+    def replace_latest(self, line: bytes) -> None:
+        """The totals of every second would soon fill the folder, so one file has only the newest."""
+        path = os.path.join(
+            self._folder, f"{METRICS}-{self._prefix}-latest.v{FORMAT_VERSION}.jsonl"
+        )
+        partial = os.path.join(self._folder, f".{self._prefix}.tmp")
+        with contextlib.suppress(OSError):
+            if len(line) < min(file_size_limit(), self._limit // _SEGMENTS):
+                make_private_folder(self._folder)
+                with open(partial, "wb", opener=open_private) as file:
+                    file.write(line + b"\n")
+                os.replace(partial, path)
+                self._latest = path
 
     def write(self, signal: str, line: bytes, items: int, important: bool) -> None:
         stream = (signal, important)
@@ -83,6 +99,8 @@ class RunFiles:
             self._count_loss("disk_error", signal, items)
             self._tell(f"cannot write the run folder {self._folder} ({error.strerror})")
             return
+        if signal == METRICS and self._latest:
+            self.replace_latest(line)
         segment.size += len(line) + 1
         segment.items += items
         self._size += len(line) + 1

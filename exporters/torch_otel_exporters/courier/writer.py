@@ -132,14 +132,22 @@ class Writer:
     def put_logs(self, resource: Attributes, logs: Sequence[LogRecord]) -> None:
         self.put_json(LOGS, otlp_json.logs_request(resource, logs))
 
-    def keep_logs(self, resource: Attributes, logs: Sequence[LogRecord]) -> None:
+    def keep_logs(
+        self, resource: Attributes, logs: Sequence[LogRecord], important: bool = False
+    ) -> None:
         """For the run folder alone."""
         if self._files:
             line = otlp_json.dumps(otlp_json.logs_request(resource, logs))
-            self._files.write(LOGS, line, len(logs), False)
+            self._files.write(LOGS, line, len(logs), important)
 
     def put_points(self, resource: Attributes, points: Points, start: int) -> None:
         self.put_json(METRICS, otlp_json.metrics_request(resource, points, start, time.time_ns()))
+
+    def keep_latest_points(self, resource: Attributes, points: Points, start: int) -> None:
+        """For the run folder alone, in place of the last such."""
+        if self._files:
+            request = otlp_json.metrics_request(resource, points, start, time.time_ns())
+            self._files.replace_latest(otlp_json.dumps(request))
 
     def put_json(self, signal: str, request: dict[str, Any]) -> None:
         if self._files:

@@ -18,11 +18,13 @@ def includes(native_id: int) -> bool:
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.is_one = includes.__wrapped__(threading.get_native_id())
+        self.native_id = threading.get_native_id()  # which takes a system call each time
+        self.is_one = includes.__wrapped__(self.native_id)
 
 
 this_thread = _ThisThread()
 os.register_at_fork(after_in_child=includes.cache_clear)
+os.register_at_fork(after_in_child=this_thread.__init__)  # type: ignore[misc]
 
 
 def callers_context() -> contextvars.Context | None:

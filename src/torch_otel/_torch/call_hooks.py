@@ -8,18 +8,19 @@ from typing import Any, cast
 from . import profiler, untraced
 from .fallback import PythonRecorder
 from .patches import Patches
-from .recorder import RECORD_TYPES, Recorder, Wiring
+from .recorder import RECORD_TYPES, TAP_LIMITS, Recorder, Tap, Wiring
 
 # Torch's exit function accepts this too, so uninstrument() is safe in the middle of a call.
 _TOKEN = contextlib.nullcontext()
 
 
-def start_native(tap: ModuleType, wiring: Wiring) -> Recorder:
+def start_native(tap: ModuleType, wiring: Wiring) -> Tap:
     import torch
 
     flag = (vars(torch.autograd.profiler), "_is_profiler_enabled")
+    tap.set_limits(*TAP_LIMITS)
     tap.start(*flag, _TOKEN, torch.utils.hooks.RemovableHandle, "next_id", *wiring, RECORD_TYPES)
-    return cast(Recorder, tap)
+    return cast(Tap, tap)
 
 
 def start_fallback(wiring: Wiring) -> Recorder:

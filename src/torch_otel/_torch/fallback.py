@@ -20,7 +20,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextvars import Context
 from dataclasses import dataclass, field
 from time import monotonic_ns
 from types import CodeType, FrameType
@@ -38,7 +37,6 @@ from .recorder import (
     PER_STEP,
     Call,
     Counts,
-    DeviceStep,
     Durations,
     Fold,
     LastRun,
@@ -137,7 +135,6 @@ class _Step:
 class PythonRecorder:
     """A `Recorder`. It sees no lookup times, no ranges, and no operators of other threads."""
 
-    on_collection: Callable[[str, dict[str, int]], object] | None = None
     _last_calls = 0
 
     def __init__(self, wiring: Wiring, entry_id: Callable[[CodeType], str]) -> None:
@@ -154,6 +151,7 @@ class PythonRecorder:
         self._patches = Patches()
         self._allowance = self._muted_thread = 0
         self._steps: dict[int, _Step] = {}
+        self._left: dict[int, _Step] = {}
         self._automatic: dict[int, int] = {}  # the token of the automatic step, by its thread
         self._loose: collections.deque[Call] = collections.deque(maxlen=MAX_LOOSE)
         self._threads: dict[_Thread, weakref.ref[Any]] = {}
@@ -388,11 +386,14 @@ class PythonRecorder:
             self._steps[successor] = _Step(later, {}, step.has_first_call)
             step.calls = [call for call in step.calls if call.start < since]
 
-    def close_step(
-        self, token: int, wanted: bool, end: int, clock_offset: int
-    ) -> StepEvents | None:
+    def leave_step(self, token: int, end: int) -> bool:
         self._read_all_logs()
-        step = self._steps.pop(token, None)
+        if step := self._steps.pop(token, None):
+            self._left[token] = step
+        return bool(step and step.has_first_call)
+
+    def close_step(self, token: int, wanted: bool, clock_offset: int) -> StepEvents | None:
+        step = self._left.pop(token, None)
         self._last_calls = (
             len(step.calls) + sum(f.number for f in step.folds.values()) if step else 0
         )
@@ -408,42 +409,12 @@ class PythonRecorder:
     def take_times(self) -> StepTimes | None:
         return StepTimes(calls=self._last_calls)
 
-    def begin_pause(self, token: int) -> None:
-        pass
-
-    def end_pause(self, token: int, elapsed: int) -> int:
-        return elapsed
-
-    def time_device(self, device_type: str | None) -> None:
-        pass
-
-    def device_failure(self) -> str:
-        return "it needs the native tap"
-
-    def set_capturing(self, is_capturing: bool) -> None:
-        pass
-
-    def start_on_device(self, token: int) -> list[DeviceStep]:
-        return []
-
-    def end_on_device(self, token: int, end: int, is_wanted: bool) -> bool:
-        return False
-
-    def device_memory(self, device_type: str, index: int) -> None:
-        return None
-
     def defer_step_end(self) -> bool:
         thread = self._read_own_log()
         thread.step_end_due = bool(thread.open) and not thread.step_end_due
         if thread.step_end_due:
             self._watch_returns()
         return thread.step_end_due
-
-    def set_open_work(self, memory: Any) -> None:
-        """It sees no ranges, and the session shows its steps."""
-
-    def watch_operators(self, thread: int) -> bool:
-        return False
 
     def grant(self, calls: int, most: int) -> None:
         self._allowance = min(self._allowance + calls, most)
@@ -462,24 +433,10 @@ class PythonRecorder:
     def mute(self, muted: bool) -> None:
         self._muted_thread = threading.get_native_id() if muted else 0
 
-    def follow(
-        self, on_context_switch: Callable[[], object], clock_offset: int, notes_waits: bool
-    ) -> dict[int, Context | None]:
-        """Only C++ is told of each operator, so this and the next three have nothing to do."""
-        return {}
-
-    def call_at_next_operator(self) -> None:
-        pass
-
-    def unfinished_events(self) -> int:
-        return 0
-
-    def unfollow(self) -> tuple[bytes, int]:
-        return b"", 0
-
     def forget_events(self) -> None:
         self._lock, self._is_reading = threading.RLock(), False
         self._steps.clear()
+        self._left.clear()
         self._loose.clear()
         self._threads.clear()
         self._local.__init__(self._threads)  # type: ignore[misc]

@@ -7,12 +7,17 @@ Recorders measure on the monotonic clock, and add a `clock_offset` to the times 
 import weakref
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
-# These five mirror native/state.h.
-FIRST_CALLS = 10
-PER_STEP = 100
-MAX_LOOSE = 4096
+FIRST_CALLS = 10  # of each region; they are always exported
+PER_STEP = 100  # calls, and ranges; any more are only added up
+MAX_LOOSE = 4096  # calls outside steps that wait to become spans
+# Reading the scheduler's totals takes two system calls, which steps shorter than this share.
+_USAGE_INTERVAL_NS = 2_000_000
+# One collective for each millisecond of a step keeps the cost of their marks under 1% of it.
+_TIME_FOR_A_COLLECTIVE_NS = 1_000_000
+TAP_LIMITS = (FIRST_CALLS, PER_STEP, MAX_LOOSE, _USAGE_INTERVAL_NS, _TIME_FOR_A_COLLECTIVE_NS)
+# These two mirror native/state.h.
 BUCKETS = 19
 NO_LOOKUP, HIT, EAGER = range(3)
 
@@ -93,8 +98,9 @@ class StepTimes(NamedTuple):
     input: int = -1
     collective: int = -1  # asleep while a gloo collective was in flight
     gc: int = -1
-    run_delay: int = -1  # ready to run, and waiting for a CPU
+    cpu_contention: int = -1  # ready to run, and waiting for a CPU
     input_before: int = 0  # since the thread's last step
+    collective_before: int = 0  # the time in which one was in flight, since then too
     calls: int = 0  # compiled calls, batches, and forward passes of DDP and FSDP
     asleep: int = 0
     other_threads_cpu: int = 0
@@ -117,30 +123,8 @@ class DeviceStep(NamedTuple):
     queued: int  # the stream is known to have had work, other than that
 
 
-class PlainStep(NamedTuple):
-    """A step that the tap ended by itself, and of which it measured more than the duration."""
-
-    epoch: int
-    number: int
-    start: int
-    duration: int
-    last_end: int  # of the step before it
-    measured: StepTimes
-
-
-class PlainSteps(NamedTuple):
-    """The steps that the tap has ended by itself. Each is in one of the last two lists."""
-
-    durations: list[int]
-    unmeasured: list[int]
-    measured: list[PlainStep]
-
-
 # As in native/values.h.
-RECORD_TYPES = (
-    *(Call, Range, Fold, StepEvents, Durations, Counts, LastRun, StepTimes, DeviceStep),
-    *(PlainStep, PlainSteps),
-)
+RECORD_TYPES = (Call, Range, Fold, StepEvents, Durations, Counts, LastRun, StepTimes, DeviceStep)
 
 
 class Wiring(NamedTuple):
@@ -153,8 +137,6 @@ class Wiring(NamedTuple):
 
 class Recorder(Protocol):
     """Sees every compiled call and range, and keeps a bounded number until they are asked for."""
-
-    on_collection: Callable[[str, dict[str, int]], object] | None  # for `gc.callbacks`
 
     # ---- Compiles
 
@@ -193,28 +175,66 @@ class Recorder(Protocol):
     def split_step(self, token: int, successor: int, since: int, /) -> None:
         """The step ended at the monotonic time `since`. What came later goes to `successor`."""
 
-    def close_step(
-        self, token: int, wanted: bool, end: int, clock_offset: int, /
-    ) -> StepEvents | None:
-        """The step's events, if they are wanted or hold one of a region's first calls."""
+    def leave_step(self, token: int, end: int, /) -> bool:
+        """Take the step's last readings. True if it holds one of a region's first calls."""
+
+    def close_step(self, token: int, wanted: bool, clock_offset: int, /) -> StepEvents | None:
+        """Forget a step that was left. Returns its events, if they are wanted or hold a first call."""
 
     def take_times(self) -> StepTimes | None:
         """Of the step that this thread has just closed. None for most short, uneventful ones."""
+
+    def defer_step_end(self) -> bool:
+        """True if a region is open here; `on_step_end` is then called when it has ended."""
+
+    # ---- Calls outside steps, and counts
+
+    def grant(self, calls: int, most: int, /) -> None:
+        """Allow more calls outside steps to be recorded."""
+
+    def take_calls(self, clock_offset: int, /) -> list[Call]:
+        """Calls recorded outside steps."""
+
+    def take_counts(self) -> list[Counts]:
+        """Counts of every call since the last time, recorded or not."""
+
+    def mute(self, muted: bool, /) -> None:
+        """Only count, because a profiler is recording the same events."""
+
+    # ---- The end
+
+    def forget_events(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class Tap(Recorder, Protocol):
+    """What only the recorder in C++ can do, since it alone sees ranges, operators and the device."""
+
+    on_collection: Callable[[str, dict[str, int]], object]  # for `gc.callbacks`
+
+    # ---- Steps
+
+    def set_open_work(self, memory: Any, /) -> None:
+        """Where to show open steps and ranges to the courier, or None."""
 
     def begin_pause(self, token: int, /) -> None:
         """Python is timing what the step does from here on, all but its collectives."""
 
     def end_pause(self, token: int, elapsed: int, /) -> int:
-        """The part of `elapsed` that the recorder has not counted itself."""
+        """The part of `elapsed` that the tap has not counted itself."""
 
-    def defer_step_end(self) -> bool:
-        """True if a region is open here; `on_step_end` is then called when it has ended."""
+    def add_past_pause(self, token: int, start: int, end: int, /) -> None:
+        """Python has timed this stretch, so leave it out of a fetch or a collective around it."""
 
-    def set_open_work(self, memory: Any, /) -> None:
-        """Where to show open steps and ranges to the courier, or None."""
+    def set_idle_collectives(self, names: tuple[str, ...], /) -> None:
+        """Those that `StepTimes.collective_before` leaves out, by their operations' names."""
 
     def watch_operators(self, thread: int, /) -> bool:
         """Watch a thread, or with -1 all, or with 0 none. True if an operator has run meanwhile."""
+
+    def watch_for_training(self, most_operators: int, /) -> int:
+        """Watch this thread, or with 0 stop. Returns when training began in the last watch, or 0."""
 
     # ---- The accelerator
 
@@ -230,27 +250,13 @@ class Recorder(Protocol):
     def start_on_device(self, token: int, /) -> list[DeviceStep]:
         """Mark the start of a step, unless the token is 0. Returns the steps that are done."""
 
-    def end_on_device(self, token: int, end: int, is_wanted: bool, /) -> bool:
-        """True if a `DeviceStep` will come. Its times are ready now; its events wait to be closed."""
+    def end_on_device(self, token: int, is_wanted: bool, /) -> bool:
+        """Mark the end of a step. True if a `DeviceStep` will come."""
 
     def device_memory(self, device_type: str, index: int, /) -> tuple[int, int] | None:
         """Allocated and reserved bytes, read without the GIL. None if that cannot be done."""
 
-    # ---- Calls outside steps, and counts
-
-    def grant(self, calls: int, most: int, /) -> None:
-        """Allow more calls outside steps to be recorded."""
-
-    def take_calls(self, clock_offset: int, /) -> list[Call]:
-        """Calls recorded outside steps."""
-
-    def take_counts(self) -> list[Counts]:
-        """Counts of every call since the last time, recorded or not."""
-
     # ---- Profiles
-
-    def mute(self, muted: bool, /) -> None:
-        """Only count, because a profiler is recording the same events."""
 
     def follow(
         self, on_context_switch: Callable[[], object], clock_offset: int, notes_waits: bool, /
@@ -268,27 +274,3 @@ class Recorder(Protocol):
 
     def unfollow(self) -> tuple[bytes, int]:
         """Those operators (see native/window.h), and the number that did not fit."""
-
-    # ---- The end
-
-    def forget_events(self) -> None: ...
-
-    def stop(self) -> None: ...
-
-
-@runtime_checkable
-class PlainStepRunner(Protocol):
-    """What only the tap does: it runs plain steps and spans; see core/plain_steps.py."""
-
-    def run_plain_steps(self, *parts: Any) -> None:
-        """The parts are listed in core/plain_steps.py."""
-
-    def stop_plain_steps(self) -> None:
-        """Leave everything to Python again, the ends of open blocks included."""
-
-    def new_scope(self, enter: Any, argument: Any, /) -> Any: ...
-
-    def next_automatic_step(self, end: int, /) -> bool:
-        """End the automatic step and begin another, both at this monotonic time, or do neither."""
-
-    def take_plain_steps(self) -> PlainSteps | None: ...

@@ -47,8 +47,8 @@ def _is_inside_fx_tracer() -> bool:
     return frame is not None
 
 
-def treat_as_nullcontext(*kinds: type) -> None:
-    """Have Dynamo take an instance of these classes for a context manager that does nothing.
+def treat_as_nullcontext(kind: type) -> None:
+    """Have Dynamo take an instance of this class for a context manager that does nothing.
 
     It enters no other that was made outside the compiled code (2.8 to 2.16).
     """
@@ -63,7 +63,7 @@ def treat_as_nullcontext(*kinds: type) -> None:
             return NullContextVariable(source=builder.source)
 
         for traces_numpy in (False, True):
-            VariableBuilder._type_dispatch_impl(traces_numpy).update(dict.fromkeys(kinds, wrap))
+            VariableBuilder._type_dispatch_impl(traces_numpy)[kind] = wrap
 
     when_imported("torch._dynamo", register)
 

@@ -69,8 +69,8 @@ class BusyThread(Adapter):
             self._look(open_work)
 
     def _watch(self, thread: int) -> bool:
-        recorder, earlier, self._watched = self._host.recording.recorder, self._watched, thread
-        return bool(recorder and (thread or earlier) and recorder.watch_operators(thread))
+        tap, earlier, self._watched = self._host.recording.tap, self._watched, thread
+        return bool(tap and (thread or earlier) and tap.watch_operators(thread))
 
     def _look(self, open_work: OpenWork) -> None:
         status, steps, now = open_work.status(), self._host.steps, time.monotonic()

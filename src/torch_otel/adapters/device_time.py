@@ -34,54 +34,52 @@ class DeviceTime(Adapter):
         recording.wait()
         self._steps.starting.include(self._start_if_in_use, False)
         self._tell_of_captures()
-        recording.recorder.time_device(device_type)
+        if recording.tap:
+            recording.tap.time_device(device_type)
         self._switch(is_on=not self._has_failed())
 
     def _start_again(self, _: Recorder) -> None:
         self._steps.starting.add(self._start_if_in_use)
 
     def _switch(self, is_on: bool) -> None:
+        self._steps.device = self._host.recording.tap if is_on else None
         self._steps.ledger.is_in_device_time = is_on
         self._host.output.add_facts({schema.STEP_CLOCK: "device" if is_on else "host"})
 
     def _has_failed(self) -> bool:
-        recorder = self._host.recording.recorder
-        if failure := recorder.device_failure().partition("\n")[0] if recorder else "":
+        tap = self._host.recording.tap
+        failure = tap.device_failure().partition("\n")[0] if tap else "it needs our C++ extension"
+        if failure:
             safety.say_once(f"steps are not timed on the device: {failure}")
         return bool(failure)
 
     def _tell_of_captures(self) -> None:
         device = self._host.device
-        if recorder := self._host.recording.recorder:
+        if tap := self._host.recording.tap:
             with device.no_new_capture:
-                recorder.set_capturing(bool(device.captures))
+                tap.set_capturing(bool(device.captures))
 
     def tick(self, is_slow_beat: bool) -> None:
         """A job that has gone idle collects nothing, so its last steps keep their host time."""
         steps = self._steps
-        if not (is_slow_beat and steps.ledger.is_in_device_time):
+        if not (is_slow_beat and steps.device):
             return
-        if not steps.device_queue.waiting and self._has_failed():
+        if not steps.on_device and self._has_failed():
             self._switch(is_on=False)
         patience = _PATIENCE_IN_A_STEP_NS if steps.open else _PATIENCE_NS
-        for token, (step, end, *_) in list(steps.device_queue.waiting.items()):
-            if step.now() - end < max(patience, 30 * steps.sampler.typical):
-                break
-            steps.device_queue.leave(token, None)
+        patience = max(patience, 30 * steps.sampler.typical)
+        waiting = list(steps.on_device.values())
+        steps.stop_waiting_for_device(s.token for s in waiting if s.now() - s.end_time > patience)
 
     def flush(self, deadline: float) -> None:
-        steps, recorder = self._steps, self._host.recording.recorder
+        steps = self._steps
         give_up_at = (time.monotonic() + deadline) / 2  # the rest is for the delivery
-        while recorder and steps.ledger.is_in_device_time:
-            for timed in recorder.start_on_device(0):
-                steps.device_queue.leave(timed.token, timed)
+        while device := steps.device:
+            steps.take_device_times(device.start_on_device(0))
             if self._has_failed():
+                steps.judge_batch()
                 self._switch(is_on=False)
-            if (
-                not steps.device_queue.waiting
-                or self._host.device.captures
-                or time.monotonic() > give_up_at
-            ):
+            if not steps.on_device or self._host.device.captures or time.monotonic() > give_up_at:
                 break
             time.sleep(0.002)
 

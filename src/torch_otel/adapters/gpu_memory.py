@@ -61,7 +61,7 @@ class GpuMemory(Adapter):
                 host.output.add_facts({schema.GPU_MODEL: gpu.model, schema.GPU_UUID: gpu.uuid})
 
     def _memory(self, device_type: str, index: int) -> tuple[int, int]:
-        recorder = self._host.recording.recorder
-        is_native = recorder and accelerator.is_built_for(device_type)
-        found = recorder.device_memory(device_type, index) if recorder and is_native else None
+        tap = self._host.recording.tap
+        is_native = tap and accelerator.is_built_for(device_type)
+        found = tap.device_memory(device_type, index) if tap and is_native else None
         return found or accelerator.memory(device_type, index)

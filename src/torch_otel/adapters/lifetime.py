@@ -33,13 +33,13 @@ class Lifetime(Adapter):
         """Without this span, a last step that failed would be taken for the program's end."""
         steps, tracer, courier = self._host.steps, self._host.tracer, self._host.output.courier
         attributes, now = steps.identity.attributes, clock.now()
-        if steps.has_failed_step and is_certain:
+        if steps.judge.has_failed_step and is_certain:
             tracer.start(schema.EXIT, None, None, attributes, important=True).end()
-        elif steps.has_failed_step and courier:
+        elif steps.judge.has_failed_step and courier:
             ids = tracer.new_trace().trace_id, tracer.new_span_id(), 0
             courier.send_if_exit_is_clean(SpanRecord(*ids, schema.EXIT, now, now, attributes))
 
-    def _step_ended(self, step: Step, duration: int) -> None:
+    def _step_ended(self, step: Step) -> None:
         """Only now is it known that an automatic step was one."""
         steps = self._host.steps
         if step.is_step and steps.ended.pop(self._step_ended, False) is None:

@@ -9,10 +9,12 @@ from .. import safety, schema
 from .._torch import autograd_threads, optimizer_hooks, untraced
 from ..core import clock
 from ..core.host import Adapter, Host
+from ..core.step import Step
 
 # An optimizer that has stopped stepping must not swallow the calls of whatever comes next.
 _GIVE_UP_AFTER_NS = 600 * 10**9
 _REPLAYS_AFTER_NS = 10 * 10**9
+_MOST_OPERATORS_IN_SET_UP, _LEAST_SET_UP_NS = 10**6, 20 * 10**6
 _MARK_REPLAYS = "Put each replay in a step of its own: `with torch_otel.step(): graph.replay()`."
 _Optimizers = dict[int, weakref.ref[Any]]  # by id(), since an optimizer need not be hashable
 
@@ -27,7 +29,8 @@ class OptimizerSteps(Adapter):
         self._captured: tuple[int, int] | None = None  # when, and the steps that had ended by then
         self._expected: _Optimizers = {}
         self._stepped: _Optimizers = {}
-        self._last_step_at = 0
+        self._last_step_at, self._trains = 0, False
+        host.recording.replaced.add(self._name_idle_collectives)
         self._lock = threading.RLock()
         if self._enabled:
             hooks = (host.patches, self._optimizer_created, self._optimizer_stepped)
@@ -39,10 +42,25 @@ class OptimizerSteps(Adapter):
     def _optimizer_created(self, optimizer: Any) -> None:
         if open_work := self._output.open_work:
             open_work.show_training()
+        self._trains = True
+        self._name_idle_collectives()
         if self._enabled:
             self._expected[id(optimizer)] = weakref.ref(optimizer)
             if self._steps.automatic is None:
                 self._steps.begin(None, automatic=True)
+                if (tap := self._recording.tap) and not self._steps.count:
+                    tap.watch_for_training(_MOST_OPERATORS_IN_SET_UP)
+
+    def _name_idle_collectives(self, *_: object) -> None:
+        if tap := self._recording.tap:
+            tap.set_idle_collectives(() if self._trains else schema.HAND_OUT_WORK)
+
+    def _leave_out_set_up(self, step: Step) -> None:
+        """The first step began when the optimizer was made, which may be long before training."""
+        seen = tap.watch_for_training(0) if (tap := self._recording.tap) else 0
+        began = min(filter(None, (seen, step.training_began)), default=0)
+        if began + step.clock_offset - step.start_time > _LEAST_SET_UP_NS and began:
+            step.start_after_set_up(began)
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         """A step is over when each optimizer of the last step has had its turn."""
@@ -72,9 +90,9 @@ class OptimizerSteps(Adapter):
         with self._lock:
             if self._stepped:
                 self._expected, self._stepped = self._stepped, {}
-            step, runner = steps.automatic, steps.plain_runner
-            if reopen and not is_late and runner and runner.next_automatic_step(end):
-                return
+            step = steps.automatic
+            if step and not steps.count:
+                self._leave_out_set_up(step)
             successor = steps.split(step, end) if step and is_late else 0
             if step:
                 step.leave(None, end)
@@ -125,6 +143,8 @@ class OptimizerSteps(Adapter):
         self._tell_of_captured_step()
         self._enabled = False
         self._set_aside()
+        if tap := self._recording.tap:
+            tap.watch_for_training(0)
 
     def _give_way(self) -> None:
         if self._enabled:

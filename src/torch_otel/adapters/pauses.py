@@ -4,7 +4,7 @@ import gc
 from typing import Any
 
 from .._torch import pause_hooks
-from .._torch.recorder import Recorder
+from .._torch.recorder import Tap
 from ..core.host import Adapter, Host
 
 
@@ -16,12 +16,12 @@ class PauseSources(Adapter):
         self._on_collection: Any = None
         self._checkpoints = pause_hooks.DistributedCheckpoints(*timers)
         host.torch_imported.add(lambda: pause_hooks.install(host.patches, *timers))
-        host.recording.replaced.add(self._time_collections)
+        host.recording.replaced.add(lambda _: self._time_collections(host.recording.tap))
 
-    def _time_collections(self, recorder: Recorder | None) -> None:
+    def _time_collections(self, tap: Tap | None) -> None:
         if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
-        self._on_collection = recorder and recorder.on_collection
+        self._on_collection = tap and tap.on_collection
         if self._on_collection:
             gc.callbacks.append(self._on_collection)
 

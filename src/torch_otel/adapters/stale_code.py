@@ -43,7 +43,7 @@ class StaleCode(Adapter):
         self._lock = threading.RLock()
         host.compile_ended.add(lambda ended: self._watch(ended.record, ended.assumptions))
         host.steps.exporting.add(lambda step, _: self._check(step))
-        host.recording.replacing.add(lambda _: self._check(force=True))
+        host.recording.replacing.add(lambda *_: self._check(force=True))
         host.recording.replaced.add(self._watch_again)
 
     def after_fork(self) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ..reporting import diff, text
+from ..reporting import diff, summary, text
 from ..reporting.run_folder import read_run
 from .common import complain, reading
 
@@ -13,7 +13,7 @@ def main(arguments: argparse.Namespace) -> int:
     for folder in (arguments.before, arguments.after):
         with reading(folder):
             runs.append(read_run(folder))
-        for warning in runs[-1].warnings:
+        for warning in (*runs[-1].warnings, *summary.short_figures(runs[-1]), *runs[-1].remarks):
             complain(warning)
     limits = diff.Thresholds(*(getattr(arguments, name) for name in diff.Thresholds._fields))
     changes, keys = diff.compare(runs[0], runs[1], limits), diff.changed_keys(*runs)

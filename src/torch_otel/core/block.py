@@ -17,13 +17,18 @@ from .span import Span
 class Block(Span):
     """The base of `span()` and `step()`. Blocks in generators can be left in any order."""
 
-    # The tap fills in all slots itself, and knows a plain block by its having no other attribute.
     __slots__ = (
-        *("tracer", "_owner", "trace_id", "span_id", "clock_offset", "start_time", "parent"),
-        *("_context_token", "ended"),
+        "_context_token",
+        "clock_offset",
+        "ended",
+        "parent",
+        "span_id",
+        "start_time",
+        "tracer",
     )
     parent: trace.Span | None
     _context_token: Any
+    end_time: int  # 0 until the block has been left
     # Set if this block was left while a later one was open, which must not return into it.
     context_after_leaving: Context | None = None
     _profiler_range: Any = None

@@ -5,12 +5,14 @@ That is how `torch.multiprocessing.spawn`, Hydra and many scripts end after an e
 """
 
 import opcode
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from .. import safety
 from .._torch.patches import Patches
 
 
@@ -19,19 +21,19 @@ class Ending(NamedTuple):
     error: BaseException | None = None  # the cause of the failure, where that is known
 
 
-class _Exit:
-    """Stands in for `sys.exit`. Like that, and unlike a function, it never becomes a method."""
+class _Noted:
+    """Stands in for a built-in function. Like that, it never becomes a method, and it pickles."""
 
-    def __init__(self, note: Callable[[object], None]) -> None:
-        self._note, self.__wrapped__ = note, sys.exit
-        self.__module__, self.__name__, self.__qualname__ = "sys", "exit", "exit"
+    def __init__(self, module: ModuleType, name: str, note: Callable[..., None]) -> None:
+        self._note, self.__wrapped__ = safety.shielded(note), getattr(module, name)
+        self.__module__, self.__name__, self.__qualname__ = module.__name__, name, name
 
-    def __call__(self, status: Any = None, /) -> None:
-        self._note(status)
-        self.__wrapped__(status)
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        self._note(*arguments, *options.values())
+        self.__wrapped__(*arguments, **options)
 
     def __reduce__(self) -> str:
-        return "exit"
+        return self.__name__
 
 
 def _stack() -> Iterator[FrameType]:
@@ -52,13 +54,18 @@ class EndingWatch:
             if is_main and frame.f_code.co_name == "<module>" and not hasattr(sys, "ps1"):
                 self._script = frame
 
-    def watch(self, patches: Patches) -> None:
-        patches.replace(sys, "exit", _Exit(self._note))
+    def watch(self, patches: Patches, leaves_on_purpose: Callable[[], None]) -> None:
+        """`leaves_on_purpose` is called before a clean end that runs no exit hook."""
+        patches.replace(sys, "exit", _Noted(sys, "exit", self._note))
+        quit_at_once = _Noted(os, "_exit", lambda status: None if status else leaves_on_purpose())
+        patches.replace(os, "_exit", quit_at_once)
+        for name in ("execv", "execve"):
+            patches.replace(os, name, _Noted(os, name, lambda *_: leaves_on_purpose()))
 
     def after_fork(self) -> None:
         self._latest = Ending(None)
 
-    def _note(self, status: object) -> None:
+    def _note(self, status: object = None) -> None:
         if threading.current_thread() is threading.main_thread():
             has_failed = status is not None and not (isinstance(status, int) and status == 0)
             # A spawned child asks twice, and handles its exception only the first time.

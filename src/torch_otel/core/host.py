@@ -1,6 +1,7 @@
 """The two interfaces between the core and its sources of data: `Adapter` and `Host`."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .._torch.assumptions import Assumptions
 from .._torch.patches import Patches
@@ -37,6 +38,11 @@ class Host:
         self.recording = Recording(options)
         self.pauses = Pauses(self.steps, self.recording, output)
         self.patches, self.device = Patches(), Device()
+        # What `with step():`, `with span():` and `with profile():` call as they are entered.
+        self.openers: dict[str, Callable[[Any], Any]] = {
+            "step": self.steps.begin,
+            "span": self.steps.begin_span,
+        }
         # We never import torch ourselves, so hooks wait for these two.
         self.torch_imported: Subscribers[[]] = Subscribers()
         self.dynamo_imported: Subscribers[[]] = Subscribers()
@@ -45,8 +51,7 @@ class Host:
         # With what became of the lookup before it: "reported", "miss", or None if there was none.
         self.compile_began: Subscribers[[Span, str | None]] = Subscribers()
         self.compile_ended: Subscribers[[CompileEnded]] = Subscribers()
-        # A running profiler is about to show, under this name, something that has a span already.
-        self.range_repeated: Subscribers[[str]] = Subscribers()
+        self.range_repeated = self.steps.range_repeated
         self.thread_stopping: Subscribers[[]] = Subscribers()  # on the background thread
         self.crashed: Subscribers[[BaseException]] = Subscribers()  # what is ending the program
         # The program, or else the session. It is told False if only the exit status will show it.

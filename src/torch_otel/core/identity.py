@@ -193,6 +193,12 @@ def _parent_id() -> str | None:
     return None
 
 
+def is_pool_worker() -> bool:
+    """Such a process is commonly ended by a signal once its work is done."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and multiprocessing.current_process().daemon)
+
+
 def is_importing_main() -> bool:
     """True while a spawned child runs the top of its parent's script."""
     multiprocessing = sys.modules.get("multiprocessing")

@@ -6,43 +6,23 @@ import collections
 import sys
 import threading
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TypeVar
 
 from torch_otel_exporters.records import Attributes, LogRecord
 
 from .. import schema
-from .._torch.recorder import DeviceStep, PlainStep, PlainSteps, StepTimes
-from . import clock
+from .._torch.recorder import DeviceStep, StepTimes
 from .meters import Meters
 from .sampling import RECENT, StepSampler, is_chosen
-from .step_lists import step_lists
-
-if TYPE_CHECKING:
-    from .step import Step
+from .step import Step
+from .step_lists import Entry, step_lists
 
 T = TypeVar("T")
 _LISTED_EVERY = 20_000_000  # of shorter steps, only some are listed in the run folder
-_RECORD_AFTER = 5 * 10**9
 _NOT_MEASURED = StepTimes()
-_NO_TIMES: Mapping[str, int] = {}
-_MEASURED_AS = ("input", "collective", "gc", "cpu_contention")  # the first fields of StepTimes
+_MEASURED_AS = [name for name in StepTimes._fields if name in schema.CATEGORIES]  # its first
 _NO_TIME_IN_ANY: Attributes = dict.fromkeys(schema.TIME_IN.values(), 0.0)
 _UNMARKED = _MEASURED_AS[1:]
-
-
-class Entry(NamedTuple):
-    """One step that has ended."""
-
-    epoch: int
-    number: int
-    start: int
-    duration: int
-    gap: int  # since the step before it ended
-    times: Mapping[str, int]
-    times_before: Mapping[str, int]
-    slow_reason: str
-    measured: StepTimes
-    queued: int  # see `DeviceStep`
 
 
 def _median(values: Iterable[int]) -> int:
@@ -74,8 +54,6 @@ class Ledger:
     A short step in which nothing was measured is only a duration, which is all work.
     """
 
-    __slots__ = ("__dict__", "between_steps", "is_in_device_time")  # those that the tap reads
-
     def __init__(self, meters: Meters) -> None:
         self._meters = meters
         self.clear()
@@ -84,6 +62,7 @@ class Ledger:
         # The steps that are not in the metrics yet.
         self.unmeasured: list[int] = []
         self._entries: list[Entry] = []
+        self._gaps = 0  # the time between those steps
         self.between_steps: dict[tuple[int, str], int] = {}  # by thread and category
         self._latest = _NOT_MEASURED
         self.is_in_device_time = False
@@ -109,22 +88,26 @@ class Ledger:
         sampler: StepSampler,
     ) -> None:
         """Complete the step's `times`, and give it a `slow_reason` if it was slow."""
-        times, before = self._host_times(step.times, step.times_before, measured, bool(last_end))
-        start = step.start_time
-        step.slow_reason = self._enter(
-            step, start, duration, _gap(last_end, start), times, before, measured, 0, sampler
-        )
-        step.times = times
+        if step.follows_set_up and measured:  # these readings began with the set-up
+            measured = measured._replace(
+                gc=min(measured.gc, 0), cpu_contention=min(measured.cpu_contention, 0)
+            )
+        if step.on_device:
+            self._settle_on_device(step, step.on_device, measured, sampler)
+            return
+        gap = _gap(last_end, step.start_time)
+        is_of_note = duration >= sampler.keep_from or gap > _LISTED_EVERY or step.error is not None
+        if measured or is_of_note or step.times or step.times_before:
+            times, before = self._host_times(
+                step.times, step.times_before, measured, bool(last_end)
+            )
+            self._enter(step, step.start_time, duration, gap, times, before, measured, 0, sampler)
+        else:
+            self.unmeasured.append(duration)
+            self._gaps += gap
+            step.own_time_before = gap
 
-    def settle_plain(self, steps: PlainSteps, sampler: StepSampler) -> None:
-        self.unmeasured += steps.unmeasured
-        for step in steps.measured:
-            _, _, start, duration, last_end, measured = step
-            times, before = self._host_times(_NO_TIMES, _NO_TIMES, measured, True)
-            gap = _gap(last_end, start)
-            self._enter(step, start, duration, gap, times, before, measured, 0, sampler)
-
-    def settle_on_device(
+    def _settle_on_device(
         self, step: Step, timed: DeviceStep, measured: StepTimes | None, sampler: StepSampler
     ) -> None:
         """The same in the device's time. What the host did costs only while the device ran dry."""
@@ -141,10 +124,7 @@ class Ledger:
                 times[name] = times.get(name, 0) + time
         before = before and _shrunk(before, starved_before)
         start += step.clock_offset
-        step.slow_reason = self._enter(
-            step, start, duration, gap, times, before, measured, queued, sampler
-        )
-        step.times = times
+        self._enter(step, start, duration, gap, times, before, measured, queued, sampler)
 
     def _host_times(
         self,
@@ -162,18 +142,20 @@ class Ledger:
         if measured.gc > 0:
             times["gc"] = measured.gc
         # The delay may lie inside those categories, so only what cannot is counted.
-        delay = measured.run_delay - sum(times.values())
+        delay = measured.cpu_contention - sum(times.values())
         if measured.collective > 0:
             times["collective"] = measured.collective
         if delay > 0:
             times["cpu_contention"] = delay
         if measured.input_before and follows_a_step:
             before = {**before, "input": before.get("input", 0) + measured.input_before}
+        if measured.collective_before > 0 and follows_a_step:
+            before = {**before, "collective": measured.collective_before}
         return times, before
 
     def _enter(
         self,
-        step: Step | PlainStep,
+        step: Step,
         start: int,
         duration: int,
         gap: int,
@@ -182,8 +164,11 @@ class Ledger:
         measured: StepTimes | None,
         queued: int,
         sampler: StepSampler,
-    ) -> str:
-        """Cuts `times` down to the duration. Returns the reason if the step was slow."""
+    ) -> None:
+        """Cuts `times` down to the duration, and `before` to the gap."""
+        if before and sum(before.values()) > gap and "collective" in before:
+            others = sum(before.values()) - before["collective"]
+            before = {**before, "collective": max(0, gap - others)}
         measured = measured or _NOT_MEASURED
         if times and sum(times.values()) > duration:
             left = duration
@@ -197,7 +182,10 @@ class Ledger:
         entry: Entry = tuple.__new__(Entry, (*fields, measured, queued))
         self._recent.append(entry)
         self._entries.append(entry)
-        return reason
+        step.times, step.slow_reason = times, reason
+        if gap:
+            self._gaps += max(0, gap - sum(before.values()))
+            step.own_time_before = gap - sum(before.get(name, 0) for name in schema.NOT_OWN_WORK)
 
     def _explain(
         self, times: dict[str, int], duration: int, typical: int, own: StepTimes, queued: int
@@ -237,8 +225,8 @@ class Ledger:
             latest = latest._replace(collective=-1)
         return [name for name, time in zip(_MEASURED_AS, latest, strict=False) if time < 0]
 
-    def attributes(self, times: Mapping[str, int], slow_reason: str) -> Attributes:
-        missing = self.missing
+    def attributes(self, step: Step) -> Attributes:
+        missing, times, slow_reason = self.missing, step.times, step.slow_reason
         facts = _NO_TIME_IN_ANY.copy()
         for name in missing:
             del facts[schema.TIME_IN[name]]
@@ -246,6 +234,7 @@ class Ledger:
             facts[f"{schema.STEP_TIME}.{category}"] = time / 1e9
         if missing:
             facts[schema.STEP_MISSING] = missing
+        facts[schema.STEP_OWN_BEFORE] = max(0, step.own_time_before) / 1e9
         if slow_reason:
             facts[schema.STEP_SLOW_REASON] = slow_reason
         return facts
@@ -254,6 +243,8 @@ class Ledger:
         """Move the steps that have ended into the metrics, and some into the lists."""
         with self._lock:
             unmeasured, entries = _take_all(self.unmeasured), _take_all(self._entries)
+            gaps = self._gaps
+            self._gaps -= gaps
             # As with spans, a power of two and a hash make ranks agree on which to list.
             stride = 1 << (_LISTED_EVERY // max(typical, 1)).bit_length()
             self._to_list += (
@@ -267,14 +258,12 @@ class Ledger:
         if durations := [time / 1e9 for time in unmeasured + [e.duration for e in entries]]:
             self._add_totals(entries, sum(durations))
             self._meters.record(schema.STEP_DURATION, durations)
+            self._meters.add(schema.BETWEEN_STEPS, gaps / 1e9, "unknown")
 
-    def take_lists(self, is_flush: bool) -> list[LogRecord]:
-        """The steps that have been counted, once they are due in the run folder."""
+    def take_lists(self) -> list[LogRecord]:
+        """The steps that have been counted, for the run folder."""
         with self._lock:
-            listed = self._to_list
-            if not (listed and (is_flush or clock.now() - listed[0].start > _RECORD_AFTER)):
-                return []
-            self._to_list = []
+            listed, self._to_list = self._to_list, []
         return step_lists(listed, self.missing)
 
     def _add_totals(self, entries: list[Entry], seconds: float) -> None:

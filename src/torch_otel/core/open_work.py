@@ -2,9 +2,11 @@
 
 It holds what is too frequent to announce: open ranges, of which the first entry is the last
 collective, and open steps. The tap writes both; without it, steps are written here. Last come the
-job's status, and a note that its background thread leaves when it stops making progress.
+job's status, and a note that its background thread leaves when it stops making progress,
+and the log of the spans that wait for their step to be judged.
 """
 
+import enum
 import struct
 from threading import get_native_id
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from torch_otel_exporters import host_signals
 from torch_otel_exporters.shared_memory import SharedFile, memory_file
 
 from .sampling import StepIds
+from .span_log import SpanLog
 
 _RANGE = struct.Struct("=qqQ104s")
 _RANGES, _STEPS = 64, 128
@@ -24,13 +27,13 @@ _STEP_IDS = struct.Struct("=QQQQ")
 _SHARED_AT = _RANGES * _RANGE.size
 _STEPS_AT = _SHARED_AT + _SHARED.size
 _THREAD_SHIFT = 40  # the thread's id shares a word with the epoch
-_STATUS = struct.Struct("=qqqqqq16s")
+_STATUS = struct.Struct("=qqqqqqq16s")
 _STATUS_AT = _STEPS_AT + _STEPS * _STEP.size
-_PROGRESS, _TYPICAL, _IS_RANK, _TRAINS, _BUSY_AT, _NOTE_SIZE, _PAUSE = range(
-    _STATUS_AT // 8, _STATUS_AT // 8 + 7
+_PROGRESS, _TYPICAL, _IS_RANK, _TRAINS, _BUSY_AT, _FATE, _NOTE_SIZE, _PAUSE = range(
+    _STATUS_AT // 8, _STATUS_AT // 8 + 8
 )
 _NOTE_AT, _NOTE_ROOM = _STATUS_AT + _STATUS.size, 32 << 10
-_SIZE = _NOTE_AT + _NOTE_ROOM
+_LOG_AT, _SIZE = _NOTE_AT + _NOTE_ROOM, 64 << 10
 _ENTRIES = range(_STEPS_AT // 8, _STATUS_AT // 8, _STEP.size // 8)  # the first word of each step's
 _MASK = 2**64 - 1
 SOURCES = ("explicit", "optimizer")
@@ -60,6 +63,14 @@ class OpenRange(NamedTuple):
     name: str
 
 
+class Fate(enum.IntEnum):
+    """What it means if the job ends now, without having run its exit hook."""
+
+    UNWATCHED = 0  # nothing, unless some work is open
+    MUST_END_IN_ORDER = 1  # it has died
+    LEAVES_ON_PURPOSE = 2  # it has called `os._exit(0)`, or is becoming another program
+
+
 class Status(NamedTuple):
     """How the job is doing."""
 
@@ -68,6 +79,7 @@ class Status(NamedTuple):
     is_rank: bool  # of a job with several, and has not ended in good order
     trains: bool  # it has made an optimizer
     busy_at: int  # when it was last seen at work, while it made no progress
+    fate: Fate
     pause: str  # its category, if the job is in one
 
 
@@ -84,6 +96,7 @@ class OpenWork(SharedFile):
     def __init__(self, descriptor: int | None = None) -> None:
         super().__init__(descriptor or memory_file("torch-otel-open-work", _SIZE), _SIZE)
         self._words = memoryview(self.memory).cast("B").cast("q")
+        self.span_log = SpanLog(self.memory, _LOG_AT)
         self.posted: dict[int, int] = {}  # the entries that `post` gave out, by token
         self._free = list(_ENTRIES[_STEPS // 2 :])  # the first half is the tap's
 
@@ -137,6 +150,9 @@ class OpenWork(SharedFile):
     def show_rank(self, is_rank: bool) -> None:
         self._words[_IS_RANK] = is_rank
 
+    def show_fate(self, fate: Fate) -> None:
+        self._words[_FATE] = fate
+
     def show_training(self) -> None:
         self._words[_TRAINS] = True
 
@@ -163,25 +179,32 @@ class OpenWork(SharedFile):
         return bytes(self.memory[_NOTE_AT : _NOTE_AT + self._words[_NOTE_SIZE]])
 
     def status(self) -> Status:
-        progress, typical, is_rank, trains, busy_at, _, pause = _STATUS.unpack_from(
+        progress, typical, is_rank, trains, busy_at, fate, _, pause = _STATUS.unpack_from(
             self.memory, _STATUS_AT
         )
-        return Status(progress, typical, bool(is_rank), bool(trains), busy_at, _text(pause))
+        return Status(
+            progress, typical, bool(is_rank), bool(trains), busy_at, Fate(fate), _text(pause)
+        )
+
+    def step(self, start: int, token: int, number: int, epoch: int, source: int) -> OpenStep:
+        """One that was never kept."""
+        *key, name = _SHARED.unpack_from(self.memory, _SHARED_AT)
+        ids = StepIds(*key).trace_id(epoch, number), token, 0
+        return OpenStep(_text(name), start, token, number, epoch, SOURCES[source], 0, *ids)
 
     def steps(self) -> list[OpenStep]:
-        *key, name = _SHARED.unpack_from(self.memory, _SHARED_AT)
-        step_ids, found = StepIds(*key), []
+        found = []
         for entry in _STEP.iter_unpack(self.memory[_STEPS_AT:_STATUS_AT]):
             start, token, number, epoch_and_source, span_id, parent_id, high, low = entry
             if not start:
                 continue
             thread, epoch_and_source = divmod(epoch_and_source, 1 << _THREAD_SHIFT)
-            epoch, source = divmod(epoch_and_source, 2)
-            kept = (high << 64 | low, span_id, parent_id)
-            ids = kept if span_id else (step_ids.trace_id(epoch, number), token, 0)
-            found.append(
-                OpenStep(_text(name), start, token, number, epoch, SOURCES[source], thread, *ids)
-            )
+            step = self.step(start, token, number, *divmod(epoch_and_source, 2))
+            if span_id:
+                step = step._replace(
+                    trace_id=high << 64 | low, span_id=span_id, parent_id=parent_id
+                )
+            found.append(step._replace(thread=thread))
         return found
 
     def ranges(self) -> tuple[OpenRange | None, list[OpenRange]]:

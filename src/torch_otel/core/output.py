@@ -20,7 +20,7 @@ from .. import launch, safety, schema
 from .._torch import process_facts, process_group
 from . import identity, output_plan
 from .meters import Meters
-from .open_work import OpenWork
+from .open_work import Fate, OpenWork
 from .options import Options
 from .sampling import StepIdentity, StepIds, share_of_trace
 from .sinks import CourierSink, Sink
@@ -117,12 +117,6 @@ class Output:
     @property
     def shares_a_courier(self) -> bool:
         return self.courier is not None and self.courier.is_worker
-
-    @property
-    def journal_for_all_spans(self) -> Journal | None:
-        """The courier's, if no provider or sampler has a say in between."""
-        is_direct = self.provider is None and not self._has_sampler
-        return self.courier.journal if self.courier and is_direct else None
 
     def become_a_job(self) -> None:
         """A child that takes steps or joins a group is a rank, and needs its own courier."""
@@ -249,6 +243,7 @@ class Output:
                 self.provider.shutdown()
         if self.open_work and has_crashed:
             self.open_work.show_rank(False)
+            self.open_work.show_fate(Fate.UNWATCHED)
             self.open_work.clear_ranges()  # the tap has stopped, so it would not see one end
         elif self.open_work:
             self.open_work.clear()

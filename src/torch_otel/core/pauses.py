@@ -9,6 +9,8 @@ from .recording import Recording
 from .step import Step
 from .steps import Steps
 
+_SIGNS_OF_TRAINING = ("input", "compile")
+
 
 class Pause(NamedTuple):
     category: str
@@ -34,8 +36,10 @@ class Pauses:
         if (outer := self._open.get(thread)) and outer.step is step:
             return None
         pause = self._open[thread] = Pause(category, monotonic_ns(), step, thread)
-        if step and (recorder := self._recording.recorder):
-            recorder.begin_pause(step.token)
+        if step and category in _SIGNS_OF_TRAINING and not step.training_began:
+            step.training_began = pause.start
+        if step and (tap := self._recording.tap):
+            tap.begin_pause(step.token)
         self._show()
         return pause
 
@@ -48,13 +52,19 @@ class Pauses:
         self._show()
         elapsed = monotonic_ns() - start if elapsed is None else elapsed
         if step and not step.ended:
-            recorder = self._recording.recorder
-            step.add_time(
-                category, recorder.end_pause(step.token, elapsed) if recorder else elapsed
-            )
+            tap = self._recording.tap
+            step.add_time(category, tap.end_pause(step.token, elapsed) if tap else elapsed)
         elif step is None and self._steps.count:
             between = self._steps.ledger.between_steps
             between[thread, category] = between.get((thread, category), 0) + elapsed
+
+    def add_past(self, category: str, start: int, end: int) -> None:
+        """A pause that is known to have been one only now that it is over."""
+        step, outer = self._steps.paying(), self._open.get(threading.get_ident())
+        if step and not (outer and outer.step is step):
+            step.add_time(category, end - start)
+            if tap := self._recording.tap:
+                tap.add_past_pause(step.token, start, end)
 
     def _show(self) -> None:
         """A background thread's pause, such as an asynchronous save, holds up no step."""

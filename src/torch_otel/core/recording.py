@@ -10,7 +10,7 @@ from torch_otel_exporters import host_signals
 from .. import safety
 from .._torch import call_hooks
 from .._torch.call_hooks import CallHooks
-from .._torch.recorder import Counts, Recorder, Wiring
+from .._torch.recorder import Counts, Recorder, Tap, Wiring
 from .._torch.tap_build import TapBuild, TapUnavailable
 from . import context
 from .options import Options
@@ -36,11 +36,12 @@ class Recording:
 
     def __init__(self, options: Options) -> None:
         # Both are given the new recorder. The first comes while the old slots still hold.
-        self.replacing: Subscribers[[Recorder]] = Subscribers()
+        self.replacing: Subscribers[[Recorder, Tap | None]] = Subscribers()
         self.replaced: Subscribers[[Recorder]] = Subscribers()
         self.frame_visited: Subscribers[[]] = Subscribers()  # Dynamo was handed a frame
         self.step_end_due: Subscribers[[]] = Subscribers()  # see `Recorder.defer_step_end`
         self.recorder: Recorder | None = None
+        self.tap: Tap | None = None  # the same object, once that is the one in C++
         self.hooks: CallHooks | None = None
         self.slots: dict[str, int] = {}  # the latest of each compile id
         self.last_busy = 0.0  # when counts last showed any call
@@ -94,7 +95,7 @@ class Recording:
         self.poll()
         with self._lock:
             if self.recorder is None:
-                self._use(call_hooks.start_fallback(self._wiring))
+                self._use(call_hooks.start_fallback(self._wiring), None)
 
     def hook_dynamo(self) -> None:
         """If nothing is compiled yet, the first compiled call is a compile, and may wait."""
@@ -127,14 +128,15 @@ class Recording:
                 self._build = None
                 if self.hooks:
                     self.hooks.remove()
-                self._use(call_hooks.start_native(module, self._wiring))
+                tap = call_hooks.start_native(module, self._wiring)
+                self._use(tap, tap)
                 if self.hooks:
                     self.hook_dynamo()
 
-    def _use(self, recorder: Recorder) -> None:
-        self.replacing.notify(recorder)
+    def _use(self, recorder: Recorder, tap: Tap | None) -> None:
+        self.replacing.notify(recorder, tap)
         old, regions = self.recorder, self.regions()
-        self.recorder, self._regions = recorder, {}
+        self.recorder, self.tap, self._regions = recorder, tap, {}
         for region in regions:
             self.register(region)
         self.replaced.notify(recorder)
@@ -150,6 +152,8 @@ class Recording:
 
     def after_fork(self) -> None:
         self._lock, self._build = threading.RLock(), None
+        if self.tap:
+            self.tap.watch_for_training(0)
         if self.recorder:
             self.recorder.forget_events()
 
@@ -158,8 +162,10 @@ class Recording:
             self._build = None
             if self.hooks:
                 self.hooks.remove()
+            if self.tap:
+                self.tap.set_open_work(None)
+                self.tap.watch_operators(0)
+                self.tap.watch_for_training(0)
+                self.tap.time_device(None)
             if self.recorder:
-                self.recorder.set_open_work(None)
-                self.recorder.watch_operators(0)
-                self.recorder.time_device(None)
                 self.recorder.stop()

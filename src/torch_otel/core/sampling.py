@@ -54,7 +54,6 @@ class StepIds(NamedTuple):
         return cls(int.from_bytes(digest[:8], "big"), int.from_bytes(digest[8:], "big"))
 
     def trace_id(self, epoch: int, number: int) -> int:
-        # Also in native/plain_export.h.
         # Multiplying by an odd number is one-to-one, and spreads the bits that samplers read.
         low = (self.low + number + (epoch << 40)) * _GOLDEN & _MASK
         return (self.high ^ low | 1) << 64 | low
@@ -96,8 +95,6 @@ class StepSampler:
     The stride is a power of two, so ranks with different strides agree on the sparser steps.
     """
 
-    __slots__ = ("__dict__", "keep_from", "review_at", "stride")  # those that the tap reads
-
     def __init__(self, budget: float) -> None:
         self.stride = 1
         self.typical = 0
@@ -133,7 +130,13 @@ class StepSampler:
         else:
             self._spans_per_step = spans
 
-    def review(self, count: int, now: int) -> None:
+    def note(self, duration: int, count: int, now: int) -> None:
+        """The step that makes `count` has been judged."""
+        self.recent.append(duration)
+        if count >= self.review_at:
+            self._review(count, now)
+
+    def _review(self, count: int, now: int) -> None:
         """Bring the typical time and the stride up to date after `count` steps."""
         ordered = sorted(self.recent)
         self.typical = ordered[(len(ordered) - 1) // 2]
@@ -148,7 +151,6 @@ class StepSampler:
         self._reviewed_count, self._reviewed_time = count, now
         # Short steps are reviewed about twice a second, or the review itself would show.
         period = max(period, 1e-6)
-        # The tap leaves a step with a review to Python, and so all of the first ones.
         interval = 1 if count < 2 * FIRST_STEPS else min(max(int(0.5 / period), 8), 128)
         self.review_at = count + interval
         if self._budget >= 1:

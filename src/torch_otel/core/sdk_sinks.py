@@ -42,6 +42,9 @@ class _Filter(Sink):
     def announce(self, record: SpanRecord, important: bool) -> None:
         self._next.announce(record, important)
 
+    def gather(self, is_on: bool) -> None:
+        self._next.gather(is_on)
+
     def end(self, span: Span, record: SpanRecord) -> None:
         self._next.end(span, record)
 

@@ -1,6 +1,5 @@
 """Everything between `instrument()` and `uninstrument()`."""
 
-import os
 import sys
 import threading
 import time
@@ -10,12 +9,13 @@ from typing import Any, TypeVar
 from torch_otel_exporters.env import Environment
 
 from .. import safety, schema
-from .._torch import process_group, profiler, untraced
+from .._torch import process_group, profiler
 from .._torch.importing import when_imported
-from . import active, clock, plain_steps, user_spans
+from . import clock, identity
 from .ending import Ending, EndingWatch
 from .host import Adapter, Host
 from .ignored_termination import IgnoredTermination
+from .open_work import Fate
 from .options import Options
 from .output import Output
 from .sampling import FIRST_STEPS
@@ -50,8 +50,11 @@ class Session:
         host.torch_imported.add(lambda: process_group.watch(host.patches, self._learn_rank))
         host.dynamo_imported.add(host.recording.hook_dynamo)
         host.recording.replacing.add(host.steps.use)
-        plain_steps.install(host)
-        self._ending.watch(host.patches)
+        self._ending.watch(host.patches, self._leave_on_purpose)
+        # The program may flush or shut down its provider itself, and expects every span there.
+        for name in ("force_flush", "shutdown"):
+            if hasattr(provider := host.output.provider, "__dict__") and hasattr(provider, name):
+                host.patches.observe(provider, name, lambda *_, **__: host.steps.judge_batch())
         host.steps.starting.add(self._before_step)
         host.compile_starting.add(self._learn_rank)
         for kind in kinds:
@@ -79,8 +82,9 @@ class Session:
         """For the public functions that belong to one adapter. None if its install failed."""
         return next((adapter for adapter in self._adapters if isinstance(adapter, kind)), None)
 
-    def enter_span(self, name: str, attributes: Mapping[str, Any] | None) -> Any:
-        return user_spans.enter(self.host, name, attributes)
+    def _leave_on_purpose(self) -> None:
+        if open_work := self.host.output.open_work:
+            open_work.show_fate(Fate.LEAVES_ON_PURPOSE)
 
     # ---- Identity. The rank may become known, or a worker turn out to be a rank, after the start.
 
@@ -90,6 +94,8 @@ class Session:
             output.become_a_job()
             self._apply_identity()
         self._learn_rank()
+        if output.open_work and not identity.is_pool_worker():
+            output.open_work.show_fate(Fate.MUST_END_IN_ORDER)
         if steps.count:  # until now, a process group could have settled it
             output.warn_if_ranks_are_apart()
         if steps.count >= FIRST_STEPS and not output.shares_a_courier:
@@ -143,16 +149,16 @@ class Session:
         self._learn_rank()
         self.host.tracer.end_unfinished()
         is_ending = self._termination.was_asked_for()
-        self._count_steps(is_flush=is_ending)
+        self._count_steps()
         if is_ending and (courier := self.host.output.courier):
             self.host.output.publish()
             courier.ship_now()
 
-    def _count_steps(self, is_flush: bool) -> None:
+    def _count_steps(self) -> None:
         steps, output = self.host.steps, self.host.output
-        steps.settle_plain()
+        steps.judge_batch()
         steps.ledger.count(steps.sampler.typical)
-        output.keep_in_run_folder(steps.ledger.take_lists(is_flush))
+        output.keep_in_run_folder(steps.ledger.take_lists())
         if output.open_work:
             output.open_work.show_typical(steps.sampler.typical)
 
@@ -161,8 +167,8 @@ class Session:
     def _flush_adapters(self, deadline: float) -> bool:
         self._catch_up()
         results = [safety.shielded(adapter.flush)(deadline) for adapter in self._adapters]
-        self.host.steps.complete_all()
-        self._count_steps(is_flush=True)
+        self.host.steps.stop_waiting_for_device(list(self.host.steps.on_device))
+        self._count_steps()
         self.host.output.publish()
         return False not in results
 
@@ -179,8 +185,6 @@ class Session:
         self._stopping.set()
         ending = self._ending.ending() if at_exit else Ending(None if sys.exc_info()[1] else False)
         try:
-            if host.steps.plain_runner:
-                host.steps.plain_runner.stop_plain_steps()
             can_flush = self._wait_for_tick(deadline)
             safety.shielded(self._end_open_work)(ending, at_exit)
             if can_flush:
@@ -205,6 +209,7 @@ class Session:
         for adapter in self._adapters:
             safety.shielded(adapter.uninstall)()
         profiler.close_long_ranges()
+        self.host.steps.keep_steps_with_spans()
         # After a failure, open steps are left to the courier, which reports them as interrupted.
         for step in () if ending.has_failed else list(self.host.steps.open.values()):
             step.set_attribute(schema.UNFINISHED, True)
@@ -228,12 +233,3 @@ class Session:
         """multiprocessing ends its children with os._exit(), which skips atexit."""
         util = sys.modules["multiprocessing.util"]
         util.Finalize(None, self.stop, kwargs={"at_exit": True}, exitpriority=-100)
-
-
-@untraced.mark
-def _after_fork() -> None:
-    if active.session:
-        safety.shielded(active.session.after_fork)()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 from opentelemetry import trace
@@ -33,18 +34,31 @@ class Sink:
     def emit(self, records: Sequence[SpanRecord], important: bool, context: Context | None) -> None:
         """Spans that are over, parents first. Important ones are the last to be dropped."""
 
+    def gather(self, is_on: bool) -> None:
+        """See `Tracer.gather`."""
+
 
 class CourierSink(Sink):
     """Appends to the courier's journal, which is all that a job does by default."""
 
     def __init__(self, courier: CourierClient) -> None:
         self._courier = courier
+        self._gathering_thread, self._gathered = 0, list[SpanRecord]()
+
+    def gather(self, is_on: bool) -> None:
+        self._gathering_thread = get_ident() if is_on else 0
+        if self._gathered:
+            records, self._gathered = self._gathered, []
+            self._courier.end_spans(records)
 
     def announce(self, record: SpanRecord, important: bool) -> None:
         self._courier.open_span(record, important)
 
     def emit(self, records: Sequence[SpanRecord], important: bool, context: Context | None) -> None:
-        self._courier.end_spans(records, important)
+        if self._gathering_thread == get_ident() and not important:
+            self._gathered += records
+        else:
+            self._courier.end_spans(records, important)
 
 
 class ListSink(Sink):

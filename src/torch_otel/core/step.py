@@ -1,55 +1,83 @@
-"""One training step or request."""
+"""What is recorded of one training step or request, and of a `span()` block."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Mapping, Sequence
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
+from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext
 
+from torch_otel_exporters.values import clean_text
+
 from .. import schema
-from .._torch.recorder import PER_STEP, DeviceStep
+from .._torch.autograd_threads import this_thread
+from .._torch.recorder import DeviceStep
 from . import clock
 from .block import Block
 from .context import NO_CONTEXT, SPAN_KEY
-from .span import Span
-
-if TYPE_CHECKING:
-    from .steps import Steps
-    from .user_spans import UserSpan
+from .span import MAX_NAME
+from .tracer import Tracer
 
 
-class InnerSpan(NamedTuple):
-    """A `span()` in a step. The step's ranges that lie inside it go under it."""
+class State(enum.Enum):
+    """Where a step is in its life. It goes through these in order, and may skip the second."""
 
-    span: Span
-    thread: int
-    end: int
+    OPEN = enum.auto()
+    ON_DEVICE = enum.auto()  # the program has left it, and the device has not
+    WAITING = enum.auto()  # for the judge
+    JUDGED = enum.auto()
+
+
+OPEN, ON_DEVICE, WAITING, JUDGED = State
+
+
+class Owner(Protocol):
+    """What a step and a span ask of `Steps`."""
+
+    tracer: Tracer
+
+    def keep(self, step: Step) -> None: ...
+
+    def leave(self, step: Step, end: int) -> None: ...
+
+    def leave_span(self, span: UserSpan, end: int) -> None: ...
 
 
 class Step(Block):
-    """A step that is not sampled is only a number and a start time, until something needs it.
+    """A step is only a number and two times, until something needs it as a span.
 
-    `keep()` makes it a span, so that it can be a parent. Its calls and ranges, its *detail*, are
-    exported only if the budget allows or `keep_whole()` was called.
+    `keep()` places it in a trace, so that it can be a parent. Its calls and ranges, its *detail*,
+    are exported only if the budget allows or `keep_whole()` was called.
     """
 
-    __slots__ = ("epoch", "number", "outer_context", "plain_spans", "thread", "token")
+    __slots__ = (
+        "_owner",
+        "end_time",
+        "epoch",
+        "number",
+        "outer_context",
+        "state",
+        "thread",
+        "token",
+    )
     name = schema.STEP
     is_step = True  # False for an automatic one that no optimizer step ended
-    wants_detail = False
-    holds = 0
-    inner: tuple[InnerSpan, ...] = ()
+    wants_detail = follows_set_up = False
+    training_began = 0  # the monotonic start of its first fetch or compile
+    spans: Sequence[UserSpan] = ()  # the first ones in it, in the order of their starts
     times: Mapping[str, int] = {}
     times_before: Mapping[str, int] = {}  # since the last step ended
+    own_time_before = 0  # the rank's own work in that time
     slow_reason = ""
     on_device: DeviceStep | None = None
 
     def __init__(
         self,
-        owner: Steps,
+        owner: Owner,
         token: int,
         number: int,
         epoch: int,
@@ -59,10 +87,9 @@ class Step(Block):
         """`started` is monotonic. An automatic step has no context."""
         self.tracer, self._owner, self.thread = owner.tracer, owner, get_ident()
         self.token = self.span_id = token
-        self.number, self.epoch, self.trace_id = number, epoch, 0
-        self.plain_spans: list[UserSpan] | None = None  # the tap's, until this step is placed
+        self.number, self.epoch, self.state = number, epoch, OPEN
         self.clock_offset = offset = clock.offset
-        self.start_time = started + offset
+        self.start_time, self.end_time = started + offset, 0
         self.outer_context, self._context_token, self.ended = outer_context, None, False
         parent: Any = outer_context.get(SPAN_KEY) if outer_context else None
         # A step that an earlier one scheduled comes after it, not inside it.
@@ -76,55 +103,37 @@ class Step(Block):
         if not self.placed:
             self._owner.keep(self)
 
-    def take_over_plain_spans(self) -> None:
-        spans, self.plain_spans = self.plain_spans or [], None
-        for span in spans:
-            span.keep()
-        ended = [InnerSpan(span, *span.as_inner) for span in spans if span.as_inner]
-        self.inner = (*sorted(ended, key=lambda inner: inner.end), *self.inner)
-
-    def end(self, end_time: int | None = None) -> None:
-        if self.plain_spans:
-            self.keep()
-        super().end(end_time)
-
     def keep_whole(self) -> None:
         self.wants_detail = True
         self.keep()
+
+    def end(self, end_time: int | None = None) -> None:
+        self.keep()
+        super().end(end_time)
 
     def add_time(self, category: str, nanoseconds: int) -> None:
         """Say what part of the step was spent on. It is exported as `torch.step.time.<category>`."""
         self.times = {**self.times, category: self.times.get(category, 0) + nanoseconds}
 
-    def add_inner(self, inner: InnerSpan) -> None:
-        if len(self.inner) < PER_STEP:
-            self.inner += (inner,)
-
-    def hold(self) -> None:
-        """Put off the export until `release()`, for what is known only after the host has left."""
-        self.holds += 1
-
-    def release(self) -> None:
-        self.holds -= 1
-        if not self.holds:
-            self._owner.complete(self)
+    def start_after_set_up(self, training_began: int) -> None:
+        """What came before this monotonic time was start-up, and no part of the step."""
+        self.start_time, self.follows_set_up = training_began + self.clock_offset, True
+        self.times = {name: time for name, time in self.times.items() if name != "checkpoint"}
 
     def finish(self, end: int) -> None:
-        self._owner.finish(self, end)
-        if not (self.holds and self._owner.is_holding(self)):
-            self.let_go()
-
-    def let_go(self) -> None:
-        """A task that the step scheduled may hold it for long, so it must not hold other steps."""
-        self.ended, self.outer_context = True, NO_CONTEXT
-        if self.inner:
-            self.inner = ()
-        if type(self.parent) is Step:
-            self.parent = None
+        self._owner.leave(self, end)
 
     def finish_as_no_step(self) -> None:
         self.is_step = False
         self.finish(self.now())
+
+    def let_go(self) -> None:
+        """A task that the step scheduled may hold it for long, so it must not hold other steps."""
+        self.outer_context = NO_CONTEXT
+        if self.spans:
+            self.spans = ()
+        if type(self.parent) is Step:
+            self.parent = None
 
     def is_recording(self) -> bool:
         if self.parent is not None:
@@ -137,3 +146,42 @@ class Step(Block):
         if self.placed or self.parent is None:
             return super().get_span_context()
         return self.parent.get_span_context()
+
+
+class UserSpan(Block):
+    """A `span()` block. It is always exported, but may wait for that until its step is judged."""
+
+    __slots__ = ("_owner", "attributes", "end_time", "name", "outer_context", "thread", "waits_for")
+
+    def __init__(
+        self,
+        owner: Owner,
+        name: str,
+        parent: trace.Span | None,
+        outer_context: Context,
+        started: int,
+    ) -> None:
+        self.tracer = tracer = owner.tracer
+        is_clean = type(name) is str and 0 < len(name) <= MAX_NAME and name.isascii()
+        self.name = name if is_clean else clean_text(str(name), MAX_NAME) or schema.UNNAMED
+        self._owner, self.attributes, self.span_id = owner, {}, tracer.random_bits(64) or 1
+        self.parent, self.outer_context, self.thread = parent, outer_context, this_thread.native_id
+        self.clock_offset = offset = clock.offset
+        self.start_time, self.end_time = started + offset, 0
+        self._context_token, self.ended = None, False
+        self.waits_for: Step | None = None
+
+    def keep(self) -> None:
+        if step := self.waits_for:
+            self._owner.keep(step)
+
+    def end(self, end_time: int | None = None) -> None:
+        self.keep()
+        super().end(end_time)
+
+    def finish(self, end: int) -> None:
+        self._owner.leave_span(self, end)
+
+    def is_recording(self) -> bool:
+        self.keep()  # the answer may be a sampler's
+        return super().is_recording()

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from torch_otel_exporters.records import Attributes, LogRecord
 
 from .. import schema
-
-if TYPE_CHECKING:
-    from .ledger import Entry
+from .._torch.recorder import StepTimes
 
 _STEPS_PER_RECORD = 128
+
+
+class Entry(NamedTuple):
+    """One step that has ended."""
+
+    epoch: int
+    number: int
+    start: int
+    duration: int
+    gap: int  # since the step before it ended
+    times: Mapping[str, int]
+    times_before: Mapping[str, int]
+    slow_reason: str
+    measured: StepTimes
+    queued: int  # see `DeviceStep`
 
 
 def step_lists(entries: list[Entry], missing: list[str]) -> list[LogRecord]:

@@ -1,56 +1,42 @@
-"""Numbers the steps, decides which become spans, and tells the adapters about them."""
+"""Records steps, and the `span()` blocks in them, as the program enters and leaves them.
+
+A model evicts the CPU's caches, so each line that runs here costs many times its warm price.
+Whatever can wait is therefore left to the judge, which takes the ended steps in batches.
+"""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from time import monotonic_ns
-from typing import NamedTuple
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from torch_otel_exporters.records import Attributes
-
 from .. import safety, schema
 from .._torch import autograd_threads
-from .._torch.recorder import DeviceStep, PlainStepRunner, Recorder, StepEvents, StepTimes
-from . import context
+from .._torch.recorder import PER_STEP, DeviceStep, Recorder, Tap
+from . import context, span_log
 from .context import NO_CONTEXT, SPAN_KEY, STEP_KEY
-from .device_queue import DeviceQueue
-from .ledger import Ledger
+from .judge import Judge
 from .meters import Meters
 from .open_work import SOURCES, OpenWork
-from .sampling import FIRST_STEPS, StepIdentity, StepSampler, is_chosen
-from .step import Step
+from .sampling import StepIdentity
+from .span import Span
+from .step import ON_DEVICE, OPEN, WAITING, Step, UserSpan
 from .subscribers import Subscribers
 from .tracer import Tracer
 
 _MASK = 2**64 - 1
 _SPANS_FOR_A_STEP = 40
-_MAX_HELD = 1024
-_COUNTED_AT_ONCE = 512  # a whole second of very short steps would be a long pause
-
-
-class _Ended(NamedTuple):
-    """A step that the host has left, with what was decided for it then."""
-
-    step: Step
-    end: int
-    events: StepEvents | None
-    kept: bool
-    detail: bool
+_MOST_ON_DEVICE = 1024
 
 
 class Steps:
-    """A step passes through `begin` and `finish`, unless the tap finds it plain; see plain_steps.py.
+    """Every step passes through `begin` and `leave`, and then goes to the judge.
 
     Explicit steps are found through OpenTelemetry's context. The one automatic step is in no
     context, and belongs to the thread that opened it.
     """
-
-    __slots__ = (  # those that the tap uses
-        *("open", "automatic", "count", "_next_number", "_last_number", "_epoch", "_last_end"),
-        *("plain_export", "_plain_attributes", "__dict__"),
-    )
 
     def __init__(
         self,
@@ -60,58 +46,58 @@ class Steps:
         identity: StepIdentity,
         monotonic: Callable[[], int] = monotonic_ns,
     ) -> None:
+        self.tracer, self.identity, self._monotonic = tracer, identity, monotonic
+        self.judge = judge = Judge(tracer, meters, budget, self._place)
+        self.sampler, self.ledger, self.exporting = judge.sampler, judge.ledger, judge.exporting
         self.starting: Subscribers[[bool]] = Subscribers()  # told whether the step is explicit
         self.starting_explicit: Subscribers[[]] = Subscribers()
         self.began: Subscribers[[Step]] = Subscribers()
-        self.ended: Subscribers[[Step, int]] = Subscribers()  # with its duration, sampled or not
-        # The moment to add children. The events are None if the step is exported without detail.
-        self.exporting: Subscribers[[Step, StepEvents | None]] = Subscribers()
-        self.tracer, self.identity, self.sampler = tracer, identity, StepSampler(budget)
+        self.ended: Subscribers[[Step]] = Subscribers()  # as the program leaves it
+        self.slow_step: Subscribers[[]] = Subscribers()  # once one has been judged slow
+        # A running profiler is about to show, under this name, something that has a span already.
+        self.range_repeated: Subscribers[[str]] = Subscribers()
         self.open: dict[int, Step] = {}
+        self.on_device: dict[int, Step] = {}
         self.automatic: Step | None = None
         self.count = 0
-        self.has_failed_step = False
-        self.ledger = Ledger(meters)
-        self._monotonic, self._last_end = monotonic, 0
+        self.device: Tap | None = None  # while steps are timed on the device
         self._recorder: Recorder | None = None
+        self._tap: Tap | None = None
         self._open_work: OpenWork | None = None
-        self._held: dict[int, _Ended] = {}
-        self.device_queue = DeviceQueue(self)
-        self.plain_runner: PlainStepRunner | None = None
-        self.plain_export: object = None
-        self._plain_attributes: Attributes | None = None
         self._next_number, self._last_number, self._epoch = 0, -1 << 70, 0
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
 
     def identify(self, identity: StepIdentity, open_work: OpenWork | None) -> None:
         self.identity, self._open_work = identity, open_work
         if open_work:
             open_work.describe_steps(identity.ids, identity.name)
-        if self._recorder:
-            self._recorder.set_open_work(open_work and open_work.memory)
+        if self._tap:
+            self._tap.set_open_work(open_work and open_work.memory)
 
-    def use(self, recorder: Recorder) -> None:
+    def use(self, recorder: Recorder, tap: Tap | None) -> None:
         """Move the open steps to another recorder, and export what the old one holds of them."""
-        recorder.set_open_work(self._open_work and self._open_work.memory)
-        old, self._recorder = self._recorder, recorder
+        self.judge_batch()
+        old, self._recorder, self._tap = self._recorder, recorder, tap
+        self.identify(self.identity, self._open_work)
         for step in list(self.open.values()):
-            events = old and old.close_step(step.token, False, step.now(), step.clock_offset)
-            if events and self.identity.share.reports_detail:
-                step.keep_whole()
-                self.exporting.notify(step, events)
+            if old and old.leave_step(step.token, self._monotonic()):
+                events = old.close_step(step.token, True, step.clock_offset)
+                if self.identity.share.reports_detail:
+                    step.keep_whole()
+                    self.exporting.notify(step, events)
             recorder.open_step(step.token, step.is_automatic, step.thread, 0, 0, 0)
-            if step.token not in self.open:  # its own thread has ended it meanwhile
-                recorder.close_step(step.token, False, 0, 0)
+            if step.token not in self.open:  # its own thread has left it meanwhile
+                recorder.leave_step(step.token, self._monotonic())
 
     def forget(self) -> None:
         """Steps that are open now do nothing when they end."""
-        self.open, self._held, self.automatic, self._open_work = {}, {}, None, None
-        self.device_queue.waiting, self.ledger.is_in_device_time = {}, False
+        self.open, self.on_device, self.automatic, self._open_work = {}, {}, None, None
+        self.device, self.ledger.is_in_device_time = None, False
 
     def after_fork(self) -> None:
         self.forget()
-        self.lock = threading.RLock()
-        self.ledger.clear()
+        self._lock = threading.RLock()
+        self.judge.after_fork()
 
     # ---- Where work belongs
 
@@ -148,7 +134,7 @@ class Steps:
         own = self.open.get(callers.copy().run(context.current).get(STEP_KEY)) if callers else None
         return own or next(reversed(list(self.open.values())), None)
 
-    # ---- Beginning
+    # ---- Entering and leaving a step
 
     def begin(
         self,
@@ -175,25 +161,20 @@ class Steps:
         if thread:
             step.thread = thread
         try:
-            # uninstrument() on another thread can take these away at any moment.
-            recorder, open_work = self._recorder, self._open_work
-            shown = recorder and recorder.open_step(
-                token, automatic, step.thread, started, number, epoch
-            )
-            if (
-                not shown
-                and open_work
-                and not open_work.post(token, started, number, epoch, automatic)
-            ):
-                step.keep()  # the courier must be told in the slow way
-            if self.ledger.is_in_device_time and recorder:
-                self.device_queue.start(token, recorder)
-            if self.ledger.between_steps:
-                self.ledger.claim_time_between(step)
             if outer is None:
                 self.automatic = step
             else:
                 step.enter(Context({**outer, SPAN_KEY: step, STEP_KEY: token}))
+            # uninstrument() on another thread can take these away at any moment.
+            recorder, open_work, device = self._recorder, self._open_work, self.device
+            facts = started, number, epoch
+            is_shown = recorder and recorder.open_step(token, automatic, step.thread, *facts)
+            if not is_shown and open_work and not open_work.post(token, *facts, automatic):
+                step.keep()  # the courier must be told in the slow way
+            if device:
+                self.take_device_times(device.start_on_device(token))
+            if self.ledger.between_steps:
+                self.ledger.claim_time_between(step)
             if self.began:
                 self.began.notify(step)
         except BaseException:
@@ -201,8 +182,74 @@ class Steps:
             raise
         return step
 
+    def leave(self, step: Step, end: int) -> None:
+        """The program has left the step. If this is cut short, it can be called again."""
+        token, recorder, device = step.token, self._recorder, self.device
+        if token not in self.open:
+            return  # it has been left, or began before a fork or before uninstrument()
+        is_timed = device and device.end_on_device(token, step.is_step and not step.follows_set_up)
+        step.end_time, open_work = end, self._open_work
+        if step.spans and not step.placed:
+            facts = step.start_time, end, step.number, step.epoch, step.outer_context is None
+            self._log((span_log.STEP_LEFT, token, *facts))
+        if recorder and recorder.leave_step(token, end - step.clock_offset):
+            step.wants_detail = True
+        if open_work and token in open_work.posted:
+            open_work.remove(token)
+        if step is self.automatic:
+            self.automatic = None
+        if is_timed:
+            step.state, self.on_device[token] = ON_DEVICE, step
+        else:
+            step.state = WAITING
+            self.judge.waiting.append(step)
+        step.ended = True
+        self.open.pop(token, None)
+        if step.is_step:
+            self.count += 1
+        else:  # the next step takes its number
+            self._next_number, self._last_number = step.number, step.number - 1
+        if not is_timed and self.judge.ends_batch(step, end - step.start_time):
+            self.judge_batch()
+        elif len(self.on_device) > _MOST_ON_DEVICE:
+            self.stop_waiting_for_device([next(iter(self.on_device))])
+        if self.ended:
+            self.ended.notify(step)
+
+    def take_device_times(self, results: Iterable[DeviceStep]) -> None:
+        is_due = False
+        for timed in results:
+            if step := self.on_device.pop(timed.token, None):
+                step.on_device, step.state = timed, WAITING
+                self.judge.waiting.append(step)
+                is_due |= self.judge.ends_batch(step, timed.duration)
+        if is_due:
+            self.judge_batch()
+
+    def stop_waiting_for_device(self, tokens: Iterable[int]) -> None:
+        """These steps are judged by their time on the host."""
+        for step in filter(None, (self.on_device.pop(token, None) for token in tokens)):
+            step.state = WAITING
+            self.judge.waiting.append(step)
+        self.judge_batch()
+
+    def judge_batch(self) -> None:
+        judged = self.judge.judge_waiting(self._recorder, self.identity)
+        if judged and (open_work := self._open_work):
+            with self._lock:
+                if not self._steps_with_waiting_spans():
+                    open_work.span_log.clear()
+                else:
+                    for step in (step for step in judged if step.placed):
+                        self._log((span_log.STEP_KEPT, step.token))
+        if self.slow_step and any(step.slow_reason for step in judged):
+            self.slow_step.notify()
+
     def split(self, step: Step, since: int) -> int:
-        """A token for the next step, which gets what this one has recorded since it really ended."""
+        """Move the step's events after `since` to a new step, and return that one's token.
+
+        It is used when we learn late that an automatic step has ended.
+        """
         successor = self.tracer.random_bits(63) or 1
         if self._recorder:
             self._recorder.split_step(step.token, successor, since)
@@ -214,194 +261,111 @@ class Steps:
     def skip_number(self) -> None:
         self._last_number, self._next_number = self._next_number, self._next_number + 1
 
-    @safety.shielded
-    def keep(self, step: Step, announce: bool = True) -> None:
-        with self.lock:
-            # One with a trace id holds plain spans, so it is exported whether or not it is ours.
-            if step.placed or not (step.trace_id or self._is_unfinished(step)):
+    # ---- Entering and leaving a span
+
+    def begin_span(self, name_and_attributes: tuple[str, Mapping[str, Any] | None]) -> UserSpan:
+        (name, attributes), outer = name_and_attributes, context.current()
+        step, parent = self.open.get(outer.get(STEP_KEY)), outer.get(SPAN_KEY)
+        if step is None or self.automatic:
+            step, parent = self.current(), self.parent()
+        span = UserSpan(self, name, parent, outer, monotonic_ns())
+        if attributes:
+            span.attributes = self.tracer.clean(attributes)
+        try:
+            with self._lock:
+                if step and len(step.spans) < PER_STEP:
+                    step.spans = (*step.spans, span)
+                    # The courier can work out the ids only of a step that begins a trace.
+                    is_under_step = parent is step or getattr(parent, "waits_for", None) is step
+                    if is_under_step and step.parent is None and not (step.placed or step.ended):
+                        span.waits_for = step
+                        self._log_span(span, step)
+            if not (span.waits_for or span.placed):
+                self._place_span(span)
+                span.announce()
+            span.enter(Context({**outer, SPAN_KEY: span}))
+            if self.range_repeated:
+                self.range_repeated.notify(span.name)
+        except BaseException:
+            span.leave(None)  # the program will not
+            raise
+        return span
+
+    def leave_span(self, span: UserSpan, end: int) -> None:
+        with self._lock:
+            span.end_time, step = end, span.waits_for
+            # The log holds only a span's name and attributes.
+            if step and not (span.events or span.links or span.ok or span.error is not None):
+                span.ended = True
+                self._log_span(span, step)
                 return
-            name, ids, share, common = self.identity
-            is_bare = step.name == schema.STEP and not (step.attributes or step.events or common)
-            if step.name == schema.STEP:
-                step.name = name
-            own = {
-                schema.STEP_NUMBER: step.number,
-                schema.STEP_EPOCH: step.epoch,
-                schema.STEP_SOURCE: SOURCES[step.is_automatic],
-            }
-            step.add_defaults({**own, **common})
-            known_id = step.trace_id
-            trace_id = known_id or ids.trace_id(step.epoch, step.number)
-            own_trace = self.tracer.new_trace(trace_id, share.spans)
-            outer = step.outer_context or NO_CONTEXT
-            self.tracer.place(step, step.parent, outer, _SPANS_FOR_A_STEP, own_trace)
-            if known_id and not self._is_unfinished(step):
-                self.tracer.forget(step)
-            elif announce:
-                self._announce(step, is_bare and not (step.links or step.twin or step.parent))
-            if step.plain_spans:
-                step.take_over_plain_spans()
+        span.end(end)
 
-    def _is_unfinished(self, step: Step) -> bool:
-        return not step.ended and (step.token in self.open or self.is_holding(step))
+    def _log_span(self, span: Any, step: Step) -> None:
+        ids, times = (span.span_id, span.parent.span_id), (span.start_time, span.end_time)
+        self._log((span_log.SPAN, step.token, *ids, span.name, *times, span.attributes))
 
-    def _announce(self, step: Step, is_bare: bool) -> None:
-        """The courier can make a bare step's span from the open work, until the host leaves it."""
-        open_work, ids = self._open_work, (step.trace_id, step.span_id, step.parent_id)
-        is_shown = open_work and open_work.identify(step.token, *ids)
-        if not (is_bare and is_shown) or step.holds or self.ledger.is_in_device_time:
-            step.announce()
+    def _log(self, entry: tuple[Any, ...]) -> None:
+        if (open_work := self._open_work) and not open_work.span_log.add(entry):
+            with self._lock:
+                for step in self._steps_with_waiting_spans():
+                    self._place(step, True)
+                open_work.span_log.clear()
 
-    # ---- Ending
+    def _steps_with_waiting_spans(self) -> list[Step]:
+        steps = (*self.open.values(), *self.on_device.values(), *self.judge.waiting)
+        return [step for step in steps if step.spans and not step.placed]
 
-    def finish(self, step: Step, end: int) -> None:
-        """The host has left the step. If this is cut short, it can be called again."""
-        token = step.token
-        if token not in self.open:
-            return  # it has ended, or began before a fork or before uninstrument()
-        if step.plain_spans is not None:
-            self.keep(step)
-        if (open_work := self._open_work) and token in open_work.posted:
-            open_work.remove(token)
-        if step is self.automatic:
-            self.automatic = None
-        self.settle_plain()
-        sampler, duration = self.sampler, end - step.start_time
-        is_routine = self.count < FIRST_STEPS or is_chosen(step.number, step.epoch, sampler.stride)
-        recorder = self._recorder if self.ledger.is_in_device_time else None
-        if not (recorder and self.device_queue.add(step, end, is_routine, recorder)):
-            self.conclude(step, end, duration, is_routine, None, None)
-        self.open.pop(token, None)
-        if step.is_step:
-            self.count += 1
-            self._last_end = end
-            if step.error is not None:
-                self.has_failed_step = True
-            if self.count >= sampler.review_at and sampler.recent:
-                sampler.review(self.count, end - step.clock_offset)
-                self._plain_attributes = self._facts(False, False) | self.ledger.attributes({}, "")
-                if len(self.ledger.unmeasured) >= _COUNTED_AT_ONCE:
-                    self.ledger.count(sampler.typical)
-        else:  # the next step takes its number
-            self._next_number, self._last_number = step.number, step.number - 1
-        if self.ended:
-            self.ended.notify(step, duration)
-
-    def settle_plain(self) -> None:
-        """Catch up with the steps that the tap has ended by itself."""
-        if self.plain_runner and (plain := self.plain_runner.take_plain_steps()):
-            self.ledger.settle_plain(plain, self.sampler)
-            self.sampler.recent.extend(plain.durations)
-
-    def conclude(
-        self,
-        step: Step,
-        end: int,
-        duration: int,
-        is_routine: bool,
-        measured: StepTimes | None,
-        timed: DeviceStep | None,
-    ) -> None:
-        """Judge the step by its duration, on the device if that is known, and export it if due."""
-        sampler, ledger = self.sampler, self.ledger
-        kept = detail = False
-        is_unusual = duration >= sampler.keep_from or step.error is not None or not step.is_step
-        if is_routine or is_unusual or step.placed:
-            kept, detail = self._decide(step, duration, is_routine)
-        if detail and step.placed:
-            step.announce()  # it leaves the open work here, long before it is exported
-        events = None
-        if recorder := self._recorder:
-            wanted = detail or step.holds > 0
-            events = recorder.close_step(step.token, wanted, end, step.clock_offset)
-            measured = measured or recorder.take_times()
-        if timed:
-            ledger.settle_on_device(step, timed, measured, sampler)
-        elif step.is_step and (measured or is_unusual or step.times or step.times_before):
-            ledger.settle(step, duration, self._last_end, measured, sampler)
-        elif step.is_step:
-            ledger.unmeasured.append(duration)
-        if step.holds:
-            self._hold(_Ended(step, end, events, kept, detail))
-        elif kept or events:
-            self._export(_Ended(step, end, events, kept, detail))
-        if step.is_step:
-            sampler.recent.append(duration)
-
-    def _decide(self, step: Step, duration: int, is_routine: bool) -> tuple[bool, bool]:
-        """Whether to export the step, and whether with its calls and ranges."""
-        sampler, reports_detail = self.sampler, self.identity.share.reports_detail
-        if is_routine and reports_detail and step.is_step:
-            return True, True
-        now = self._monotonic()
-        is_slow = (
-            step.is_step and duration >= sampler.keep_from and sampler.admit_slow(duration, now)
-        )
-        is_unusual = is_slow or step.error is not None or not step.is_step
-        detail = reports_detail and is_unusual and sampler.admit_unusual_detail(now)
-        kept = step.placed or is_slow or step.error is not None
-        return kept, detail or (reports_detail and step.wants_detail)
-
-    def _hold(self, ended: _Ended) -> None:
-        self._held[ended.step.token] = ended
-        self.open.pop(ended.step.token, None)
-        if not ended.step.holds:  # another thread released it just now
-            self.complete(ended.step)
-        elif len(self._held) > _MAX_HELD:
-            self.complete(next(iter(self._held.values())).step)
-
-    def complete(self, step: Step) -> None:
-        """Export a step that was held, with what it has gained since the host left it."""
-        with self.lock:
-            if ended := self._held.get(step.token):
-                self._export(ended)
-                del self._held[step.token]
-                step.finish(ended.end)
-
-    def is_holding(self, step: Step) -> bool:
-        return step.token in self.device_queue.waiting or step.token in self._held
-
-    def complete_all(self) -> None:
-        for token in list(self.device_queue.waiting):
-            self.device_queue.leave(token, None)
-        for ended in list(self._held.values()):
-            self.complete(ended.step)
-
-    def _export(self, ended: _Ended) -> None:
-        step, end, events, kept, detail = ended
-        if events and self.identity.share.reports_detail:
-            detail = detail or step.wants_detail or events.has_first_call
-            # Ranges alone, such as a DataLoader's last fetch, are no reason to export a non-step.
-            kept = kept or (detail and bool(events.calls))
-        if kept or step.placed:
-            self._describe(step, end, events if detail else None, detail)
-            step.end(end)
+    # ---- Placing a step in its trace, because something needs its ids or the judge keeps it
 
     @safety.shielded
-    def _describe(self, step: Step, end: int, events: StepEvents | None, detail: bool) -> None:
-        if not step.placed:
-            self.keep(step, announce=False)
-        sampler, quota = self.sampler, step.anchor.quota
-        left = quota.left
-        self.exporting.notify(step, events if step.sampled else None)
-        is_slow = bool(step.slow_reason)
-        if detail:
-            sampler.charge(
-                1 + left - quota.left, is_slow or step.error is not None or not step.is_step
-            )
-        if not step.is_step:
-            step.update_name(schema.OUTSIDE_STEPS)
-            step.remove_attributes(schema.STEP_NUMBER, schema.STEP_EPOCH, schema.STEP_SOURCE)
-            return
-        times = self.ledger.attributes(step.times, step.slow_reason)
-        step.add_defaults(self._facts(is_slow, detail) | times)
-        if is_slow:
-            step.make_important()
-        if step.name != self.identity.name and step.name.startswith(schema.STEP):
-            step.update_name(self.identity.name)  # the rank has become known since it began
+    def keep(self, step: Step) -> None:
+        """An ended step that holds no span is past keeping, whenever it happens to be judged."""
+        with self._lock:
+            is_live = step.token in self.open or step.token in self.on_device
+            if is_live or (step.spans and step.state is WAITING):
+                had_waiting_spans = step.spans and not step.placed
+                self._place(step, True)
+                if had_waiting_spans:
+                    self._log((span_log.STEP_KEPT, step.token))
 
-    def _facts(self, is_slow: bool, has_detail: bool) -> Attributes:
-        facts: Attributes = {schema.STEP_SLOW: is_slow, schema.STEP_DETAIL: has_detail}
-        if self.sampler.typical:
-            facts[schema.STEP_TYPICAL] = self.sampler.typical / 1e9
-        return facts
+    def keep_steps_with_spans(self) -> None:
+        """Before a fork, whose child needs their ids, and before the session ends."""
+        for step in self._steps_with_waiting_spans():
+            self.keep(step)
+
+    def _place(self, step: Step, announce: bool) -> None:
+        with self._lock:
+            if not step.placed:
+                name, ids, share, common = self.identity
+                step.name = name if step.name == schema.STEP else step.name
+                step.attributes = {
+                    schema.STEP_NUMBER: step.number,
+                    schema.STEP_EPOCH: step.epoch,
+                    schema.STEP_SOURCE: SOURCES[step.outer_context is None],
+                    **common,
+                    **step.attributes,
+                }
+                own_trace = self.tracer.new_trace(
+                    ids.trace_id(step.epoch, step.number), share.spans
+                )
+                outer = step.outer_context or NO_CONTEXT
+                self.tracer.place(step, step.parent, outer, _SPANS_FOR_A_STEP, own_trace)
+                if step.state is OPEN and self._open_work:
+                    self._open_work.identify(
+                        step.token, step.trace_id, step.span_id, step.parent_id
+                    )
+                if announce:
+                    step.announce()
+            for span in step.spans:
+                if span.waits_for:
+                    span.waits_for = None
+                    self._place_span(span)
+                    if span.ended:
+                        Span.end(span, span.end_time)
+                    else:
+                        span.announce()
+
+    def _place_span(self, span: UserSpan) -> None:
+        self.tracer.place(span, span.parent, span.outer_context)
+        span.parent, span.outer_context = None, NO_CONTEXT  # or a long chain of spans stays alive

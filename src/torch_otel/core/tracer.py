@@ -72,6 +72,10 @@ class Tracer:
         """Spans that are open still end in the sink that they began in."""
         self._sink = sink
 
+    def gather(self, is_on: bool) -> None:
+        """While this is on, the sink may collect this thread's spans, to pass them on together."""
+        self._sink.gather(is_on)
+
     def after_fork(self) -> None:
         """Spans that the parent opened are the parent's to end."""
         self._random.seed(os.urandom(16))
@@ -84,7 +88,8 @@ class Tracer:
         return Anchor(trace_id or self.random_bits(128) or 1, 0, SpanQuota(spans or self.max_spans))
 
     def clean(self, attributes: Mapping[str, Any]) -> Attributes:
-        if untraced.is_tracing():  # reading a tensor would add operators to the user's graph
+        # Under a tracer, reading a tensor would add operators to the user's graph.
+        if not all(map(is_builtin, attributes.values())) and untraced.is_tracing():
             attributes = {key: value for key, value in attributes.items() if is_builtin(value)}
         if quoting := schema.QUOTING & attributes.keys():
             attributes = {**attributes, **credentials.masked_values(attributes, quoting)}

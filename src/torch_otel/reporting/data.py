@@ -19,7 +19,8 @@ def build(run: Run) -> Report:
     profile = {key: {"count": counts[key], "seconds": ns / 1e9} for key, ns in times.most_common()}
     compiles = [row for _, row in run.rows(schema.COMPILE)]
     warnings, time = list(run.warnings), wall_time.by_category(run)
-    warnings += summary.left_out(run)
+    warnings += summary.short_figures(run)
+    found = findings.find(run, warnings.append)
     return {
         "run_id": run.id,
         "folder": run.folder and str(run.folder),
@@ -32,11 +33,12 @@ def build(run: Run) -> Report:
         "compiles": len(compiles),
         "compile_seconds": sum(row.seconds for row in compiles),
         "compile_phases": summary.compile_phases(run),
-        "findings": list(map(_finding, findings.find(run, warnings.append))),
+        "findings": list(map(_finding, found)),
         "functions": list(map(_function, summary.functions(run).values())),
         "profile": profile,
         "gpu_seconds": summary.gpu_seconds(run),
-        "warnings": warnings,
+        "complete": not warnings,
+        "warnings": [*warnings, *run.remarks],
     }
 
 

@@ -27,7 +27,10 @@ def build(run: Run, left: int, width: int) -> dict[str, Any] | None:
     medians = []
     for process in processes:
         rank = process.rank or 0
-        own = {k: s.seconds - s.times.collective + sum(s.before) for k, s in process.steps.items()}
+        own = {
+            k: s.seconds - s.times.collective + sum(s.before) - s.before.collective
+            for k, s in process.steps.items()
+        }
         medians.append(statistics.median(own.values()))
         for key, seconds in own.items():
             cell = row_of[rank], column_of[key]

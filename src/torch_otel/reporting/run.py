@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,19 +64,16 @@ class StepKey(NamedTuple):
     number: int
 
 
-class Times(NamedTuple):
+_times: Any = collections.namedtuple
+
+
+class Times(_times("Times", schema.CATEGORIES, defaults=[0.0] * len(schema.CATEGORIES))):  # type: ignore[misc]
     """Seconds in each of `schema.CATEGORIES`."""
 
-    compile: float = 0.0
-    compile_wait: float = 0.0
-    input: float = 0.0
-    checkpoint: float = 0.0
-    gc: float = 0.0
-    collective: float = 0.0
-    profiler: float = 0.0
-    cpu_contention: float = 0.0
+    __slots__ = ()
 
 
+_not_own_work = operator.attrgetter(*schema.NOT_OWN_WORK)
 NO_TIMES = Times()
 
 
@@ -85,7 +83,7 @@ class StepTime(NamedTuple):
     start: int
     seconds: float
     times: Times = NO_TIMES
-    gap: float = 0.0  # since the step before it; known only from a list
+    gap: float = 0.0  # since the step before it; from a span, only the own work in that time
     before: Times = NO_TIMES  # within the gap
     slow_reason: str = ""
     typical: float = 0.0  # known only from a span
@@ -98,10 +96,9 @@ class StepTime(NamedTuple):
 
     @property
     def own_work(self) -> float:
-        """What the rank did itself, and would do again: no wait, compile or contention."""
-        times = self.times
-        others = times.collective + times.compile_wait + times.compile + times.cpu_contention
-        return self.seconds - others + self.before.input
+        """What the rank did itself since its last step: no wait, compile or contention."""
+        others: float = sum(_not_own_work(self.times)) + sum(_not_own_work(self.before))
+        return self.seconds + self.gap - others
 
 
 class Series(NamedTuple):
@@ -133,6 +130,7 @@ class Process:
     missing: set[str] = field(default_factory=set)  # the categories that it could not measure
     stalls: list[Row] = field(default_factory=list)  # the courier's records, in order
     last_seen: int = 0
+    states: set[str] = field(default_factory=set)  # see `schema.PROCESS_STATE`
     is_alive: bool = False  # known only from a run folder
     spans_seen: set[int] = field(default_factory=set)  # only while the run is being read
     open_work: list[Row] = field(default_factory=list)  # the courier's latest word of it
@@ -187,6 +185,7 @@ class Run:
     processes: list[Process]
     warnings: list[str]
     folder: Path | None = None
+    remarks: tuple[str, ...] = ()  # warnings that do not mean that anything is lacking
 
     @property
     def id(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from torch_otel_exporters import records
 from torch_otel_exporters.records import Attributes
 
 from .. import schema
@@ -86,14 +87,20 @@ def build_run(
         process.steps = dict(sorted(process.steps.items()))
         process.spans_seen.clear()
         if not process.is_alive and not process.interrupted:
-            process.interrupted = _never_ended(process)
-    if any(process.interrupted for process in processes.values()):
-        warnings.append("a process died, so counts of calls and steps may lack its last second")
+            process.interrupted = _never_ended(process) or _vanished(process)
     return Run(sorted(processes.values(), key=lambda p: p.rank or 0), warnings, folder)
 
 
+def _vanished(process: Process) -> list[Row]:
+    """A row that stands for the end of a process which was killed with no long work open."""
+    if process.states != {records.RUNNING}:
+        return []
+    time = process.last_seen
+    return [Row("", "", "", time, time, {schema.OPEN_SPAN: ""}, [], None)]
+
+
 def _never_ended(process: Process) -> list[Row]:
-    """The work that was open at the last word of a courier that was killed with its job."""
+    """If the job and its courier were both killed, its unfinished spans, from their last log records."""
     ended = {row.id for row in process.rows[schema.COMPILE]}
     rows = [row for row in process.open_work if row.name and row.id not in ended]
     steps = [process.step_key(row) for row in rows if row.name.startswith(schema.STEP)]
@@ -134,7 +141,8 @@ def _is_new(process: Process, span: OtlpSpan) -> bool:
 
 def _add_log(process: Process, record: OtlpLog) -> None:
     attributes, time = decode_attributes(record.attributes), record.time_unix_nano
-    process.last_seen = max(process.last_seen, time)
+    if schema.PROCESS_STATE not in attributes:  # that is the courier's time, and not the job's
+        process.last_seen = max(process.last_seen, time)
     if schema.STEPS_NUMBERS in attributes:
         step_reader.add_list(process, attributes)
     elif (name := attributes.get(schema.OPEN_SPAN)) is not None:
@@ -145,6 +153,8 @@ def _add_log(process: Process, record: OtlpLog) -> None:
         ]
         latest = max(row.end for row in told)
         process.open_work = [row for row in told if row.end == latest]
+    elif schema.PROCESS_STATE in attributes:
+        process.states.add(attributes[schema.PROCESS_STATE])
     elif schema.STALL_ACTIVITY in attributes:
         process.stalls.append(Row("", record.span_id, "", time, time, attributes, [], None))
 

@@ -17,7 +17,7 @@ from ..importers.source import BadInput, Source
 from .run import Run
 from .run_builder import build_run, run_ids
 
-_OURS = re.compile(rf"[a-z]+-(?P<process>.+)-\d+\.v\d+\.jsonl(?:{PACKED_ENDING})*")
+_OURS = re.compile(rf"[a-z]+-(?P<process>.+)-\w+\.v\d+\.jsonl(?:{PACKED_ENDING})*")
 _VERSION = re.compile(rf"\.v(\d+)\.jsonl(?:{PACKED_ENDING})*$")
 _MAY_HOLD_A_RUN = re.compile(rf"[^.].*\.(?:jsonl.*|(?:json|tar)(?:{PACKED_ENDING})*|tgz|zip)")
 _DEEPEST = 6
@@ -158,7 +158,7 @@ def _newest_run(run: Run) -> Run:
     kept = [process for process in ours if process.resource[schema.RUN_ID] == newest]
     others = len({process.resource[schema.RUN_ID] for process in ours}) - 1
     warning = [f"it holds {others + 1} runs, and the newest was read"] if others else []
-    return Run(kept, run.warnings + warning, run.folder)
+    return Run(kept, run.warnings, run.folder, tuple(warning))
 
 
 def read_run(path: Path) -> Run:

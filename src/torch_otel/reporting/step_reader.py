@@ -19,7 +19,9 @@ def add_span(process: Process, row: Row, trace_id: str) -> None:
     key = _shared_key(process.attempt, get(schema.STEP_EPOCH, 0), get(schema.STEP_NUMBER, -1))
     times = Times._make([float(get(name) or 0.0) for name in _TIME_KEYS])
     listed = process.steps.get(key)
-    gap, before = (listed.gap, listed.before) if listed else (0.0, NO_TIMES)
+    gap, before = (
+        (listed.gap, listed.before) if listed else (get(schema.STEP_OWN_BEFORE, 0.0), NO_TIMES)
+    )
     reason, typical = sys.intern(get(schema.STEP_SLOW_REASON, "")), get(schema.STEP_TYPICAL, 0.0)
     start = row.start + round(get(schema.DEVICE_LAG, 0.0) * 1e9)
     fields = (start, get(schema.DEVICE_DURATION, row.seconds), times, gap, before, reason, typical)

@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch_otel_exporters import records
 from torch_otel_exporters.records import Attributes
 
 from .. import schema
@@ -193,7 +194,32 @@ def steps_of_run(run: Run) -> int:
     return max(counts.values())
 
 
-def left_out(run: Run) -> list[str]:
+def short_figures(run: Run) -> list[str]:
+    """The reasons, if any, why the run's counts and times are short or only a sample."""
+    processes = run.processes
+    dropped = sum(t.value for p in processes for _, t in p.totals_of(schema.DROPPED.name))
+    has_died = any(process.interrupted for process in processes)
+    is_sampled = any(
+        process.steps
+        and not (process.totals or process.interrupted or process.is_alive)
+        and schema.IMPORTED_FROM not in process.resource
+        for process in processes
+    )
+    reasons = {
+        "a process died, so counts of calls and steps may lack its last seconds": has_died,
+        "a process skipped its exit hooks, so counts of calls and steps may lack its last second": (
+            not has_died and any(records.CUT_SHORT in process.states for process in processes)
+        ),
+        "the job is still running, so these figures are not its last": any(
+            process.is_alive for process in processes
+        ),
+        "it holds no metrics, so steps and calls are counted from their spans, which are a sample": is_sampled,
+        "some of its telemetry was dropped": dropped,
+    }
+    return [reason for reason, holds in reasons.items() if holds] + _left_out(run)
+
+
+def _left_out(run: Run) -> list[str]:
     """Warnings about ranks that left nothing, and steps that the ranks' totals do not have."""
     jobs = [p for p in run.processes if schema.IMPORTED_FROM not in p.resource]
     size = max((process.resource.get(schema.WORLD_SIZE, 0) for process in jobs), default=0)

@@ -54,7 +54,7 @@ def _of_steps(steps: list[StepTime]) -> Seconds:
 def _counted(process: Process, metric: str) -> Seconds:
     seconds: Seconds = collections.defaultdict(float)
     for labels, total in process.totals_of(metric):
-        category = labels.get("category")
+        category = labels.get("category", "")
         seconds[category if category in CATEGORIES else "work"] += total.value
     return seconds
 
@@ -121,7 +121,7 @@ def _of_rank(attempts: list[Process], lost: dict[int, Redone]) -> Seconds:
             for name, time in _of_steps(again).items():
                 seconds[name] = max(0.0, seconds[name] - time)
         for name, time in _counted(process, schema.BETWEEN_STEPS.name).items():
-            seconds[name] += 0.0 if name == "compile" else time
+            seconds[name] += 0.0 if name in ("compile", "unknown") else time
         seconds["compile"] += _compiling(process, began, reached)
         parts.append(_fitted(seconds, reached - began, "unknown"))
     return {name: sum(part.get(name, 0.0) for part in parts) for name in CATEGORIES}

@@ -15,7 +15,6 @@ from ..core.sampling import Allowance
 from .stacks import Frame, Stacks, read_stacks, stack_attributes
 
 _LEAST_STALL, _TYPICAL_STEPS = 3.0, 3
-_HAND_OUT_WORK = {"broadcast", "scatter", "recv", "recvAnySource"}
 _SPIES_A_SECOND, _SPIES_AT_ONCE = 1 / 10, 20
 
 
@@ -96,7 +95,9 @@ class Stalls:
     def _waits_for_work(self, operations: list[Any]) -> bool:
         """As the ranks of a sharded server do between requests, which one of them hands out."""
         is_between_requests = not (self._status.trains or self._open_work.steps())
-        return is_between_requests and bool(operations) and set(operations) <= _HAND_OUT_WORK
+        return (
+            is_between_requests and bool(operations) and set(operations) <= {*schema.HAND_OUT_WORK}
+        )
 
     def _note(self) -> _Note:
         with contextlib.suppress(msgspec.DecodeError):  # there is none, or it is being written

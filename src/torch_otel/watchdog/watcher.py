@@ -7,8 +7,8 @@ from torch_otel_exporters.records import Attributes, LogRecord, Points, SpanReco
 
 from .. import schema
 from ..adapters.calls.ranges import range_attributes
-from ..core import clock
-from ..core.open_work import OpenRange, OpenStep, OpenWork
+from ..core import clock, span_log
+from ..core.open_work import Fate, OpenRange, OpenStep, OpenWork
 from .stalls import Stalls
 
 LONG = 3.0
@@ -62,6 +62,29 @@ class JobWatcher:
             )
             for span in running
         ]
+
+    def left_behind(self, spans: list[SpanRecord]) -> list[SpanRecord]:
+        running, fate = self.running(spans), self._open_work.status().fate
+        if fate is Fate.LEAVES_ON_PURPOSE:  # only the program's own blocks were cut short
+            ours = [s for s in running if s.attributes.get(schema.STEP_SOURCE) == "optimizer"]
+            parents = {span.parent_id for span in running}
+            running = [s for s in running if s.name != schema.OUTSIDE_STEPS]
+            running = [s for s in running if s not in ours or s.span_id in parents]
+        elif fate is Fate.MUST_END_IN_ORDER and not running:
+            running = [self._between_steps()]
+        return running + self._unjudged()
+
+    def _unjudged(self) -> list[SpanRecord]:
+        """The user's spans that were waiting for their step's verdict, and those steps."""
+        entries, found = self._open_work.span_log.read(), {}
+        traces = {step.token: step.trace_id for step in self._open_work.steps()}
+        for _, token, start, end, *rest in (e for e in entries if e[0] == span_log.STEP_LEFT):
+            step = _step(self._open_work.step(start, token, *rest))
+            found[token], traces[token] = step._replace(start=start, end=end), step.trace_id
+        for _, token, span_id, *rest in (e for e in entries if e[0] == span_log.SPAN):
+            if token in traces:
+                found[span_id] = SpanRecord(traces[token], span_id, *rest)
+        return list(found.values())
 
     def _between_steps(self) -> SpanRecord:
         """Peers wait for a rank whether or not it is in a step, so this stands in for one."""

@@ -62,13 +62,28 @@ groups:
   # Every rank's step takes as long, so ranks are compared by their own work, within a pipeline stage.
   - name: torch-otel-ranks
     rules:
-      - record: torch:own_work:seconds_per_step
+      - record: torch:time:rate
+        # A rank's time by category, in its steps and between them.
+        expr: |
+          sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank, category) (
+            rate(torch_step_time_seconds_total[5m])
+            or label_replace(rate(torch_between_steps_time_seconds_total[5m]), "between", "true", "", ""))
+
+      - record: torch:steps:rate
         expr: |
           sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
-            rate(torch_step_time_seconds_total{category=~"work|input|checkpoint|gc|profiler"}[5m]))
-          / sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
             rate(torch_step_duration_seconds_count[5m]) > 0)
-          and on (torch_run_id) rate(torch_step_time_seconds_total{category="collective"}[5m]) > 0
+
+      - record: torch:own_work:seconds_per_step
+        expr: |
+          sum without (category) (torch:time:rate{category!~"collective|compile|compile_wait|cpu_contention"})
+          / torch:steps:rate
+          and on (torch_run_id) torch:time:rate{category="collective"} > 0
+
+      - record: torch:least_excess:seconds_per_step
+        # A smaller difference than 3 ms, or than 3% of a step, is not worth telling of.
+        expr: |
+          clamp_min(0.03 * max by (torch_run_id) (sum without (category) (torch:time:rate) / torch:steps:rate), 0.003)
 
       - record: torch:peers_work:seconds_per_step
         # Of two ranks the faster, so that a straggler is not its own measure.
@@ -81,8 +96,15 @@ groups:
         expr: |
           torch:own_work:seconds_per_step
             / on (torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step >= 1.1
-          and torch:own_work:seconds_per_step
-            - on (torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step >= 0.003
+          and (torch:own_work:seconds_per_step
+            - on (torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step)
+            >= on (torch_run_id) group_left () torch:least_excess:seconds_per_step
+
+      - record: torch:stages_work:seconds_per_step
+        expr: |
+          quantile by (torch_run_id) (0.5, torch:peers_work:seconds_per_step)
+            and count by (torch_run_id) (torch:peers_work:seconds_per_step) > 2
+          or min by (torch_run_id) (torch:peers_work:seconds_per_step)
 
       - alert: TorchStraggler
         # When a quarter of the ranks are slow, no one of them is to blame.
@@ -97,10 +119,9 @@ groups:
 
       - alert: TorchHeavyStage
         expr: |
-          torch:peers_work:seconds_per_step / on (torch_run_id) group_left () (
-            quantile by (torch_run_id) (0.5, torch:peers_work:seconds_per_step)
-              and count by (torch_run_id) (torch:peers_work:seconds_per_step) > 2
-            or min by (torch_run_id) (torch:peers_work:seconds_per_step)) >= 1.1
+          torch:peers_work:seconds_per_step / on (torch_run_id) group_left () torch:stages_work:seconds_per_step >= 1.1
+          and (torch:peers_work:seconds_per_step - on (torch_run_id) group_left () torch:stages_work:seconds_per_step)
+            >= on (torch_run_id) group_left () torch:least_excess:seconds_per_step
         for: 10m
         labels: {severity: info}
         annotations:

@@ -30,23 +30,22 @@ inline bool admit(Thread& thread, Call& call) {
   if (state.context_variable != Py_None) {
     PyContextVar_Get(state.context_variable, nullptr, &call.context);
   }
-  const bool readable = call.context && PyDict_Check(call.context);
-  PyObject* token = readable ? PyDict_GetItem(call.context, state.step_key) : nullptr;
+  const uint64_t token = step_of(call.context);
   call.thread = thread.id;
 
   std::lock_guard lock(state.mutex);
   state.show_progress();
-  Step* step = token ? state.find_step(PyLong_AsUnsignedLongLongMask(token)) : nullptr;
+  Step* step = state.find_step(token);
   if (Step* own = step ? nullptr : state.latest_step_of(thread); own && own->is_automatic) step = own;
   if (!step && !state.steps.empty() && is_autograd_thread(thread)) step = &state.steps.back();
   if (step) {
     call.step = step->token;
     step->has_first_call |= call.first;
-    return step->admitted++ < kPerStep || call.first;
+    return step->admitted++ < limits.per_step || call.first;
   }
   // A call inside a kept call is kept too, on credit, so that a trace shows the whole of it.
   const bool wanted = thread.open.empty() ? state.allowance > 0
-                                          : thread.open.back().keep && state.allowance > -100;
+                                          : thread.open.back().keep && state.allowance > -limits.per_step;
   state.allowance -= wanted;
   return wanted || call.first;
 }
@@ -68,14 +67,14 @@ inline void store(Thread& thread, Call& call, bool keep, int64_t duration) {
   // Python must not see a nested call before the one that is its parent.
   const bool has_parent = !thread.open.empty() && thread.open.back().keep &&
                           thread.open.back().call.step == call.step;
-  if (thread.nested.empty() || (has_parent && thread.nested.size() < kMaxLoose)) return;
+  if (thread.nested.empty() || (has_parent && std::ssize(thread.nested) < limits.outside_steps)) return;
   std::vector<PyObject*> unwanted;
   {
     std::lock_guard lock(state.mutex);
     for (const Call& ended : thread.nested) {
       if (Step* step = state.find_step(ended.step)) {
         step->calls.push_back(ended);
-      } else if (state.active && state.loose.size() < kMaxLoose &&
+      } else if (state.active && std::ssize(state.loose) < limits.outside_steps &&
                  static_cast<size_t>(ended.slot) < state.regions.size()) {
         state.loose.push_back(ended);
       } else {
@@ -99,7 +98,7 @@ inline void settle_lookup(Thread& thread) {
   }
   Region& region = state.regions[call.slot];
   const int64_t duration = call.lookup_end - call.lookup_start;
-  call.first = region.runs++ < kFirstCalls;
+  call.first = region.runs++ < limits.first_calls;
   ++region.counts.eager;
   region.counts.lookups.add(duration);
   const bool keep = admit(thread, call);
@@ -122,7 +121,7 @@ inline void begin_region(Thread& thread, const void* owner, const std::string& i
   const auto known = state.slots.find(id);
   Call call{.slot = known == state.slots.end() ? add_region(id) : known->second};
   Region& region = state.regions[call.slot];
-  call.first = region.runs++ < kFirstCalls;
+  call.first = region.runs++ < limits.first_calls;
   ++region.counts.calls;
   if (thread.lookup_end) {
     call.result = kHit;

@@ -63,21 +63,13 @@ inline PyObject* start_on_device(PyObject*, PyObject* argument) {
 }
 
 inline PyObject* end_on_device(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (!has_arguments(count, 3)) return nullptr;
+  if (!has_arguments(count, 2)) return nullptr;
   const uint64_t token = PyLong_AsUnsignedLongLongMask(arguments[0]);
-  const int64_t end = PyLong_AsLongLong(arguments[1]);
   if (PyErr_Occurred()) return nullptr;
   bool is_timed = false;
   without_gil([&] {
-    device::guarded([&] { is_timed = device::end_step(token, arguments[2] == Py_True); });
+    device::guarded([&] { is_timed = device::end_step(token, arguments[1] == Py_True); });
   });
-  if (is_timed) {
-    std::lock_guard lock(state.mutex);
-    if (Step* step = state.find_step(token)) {
-      state.has_given_times &= !step->has_first_call;  // a step with times is looked at in full
-      state.left_steps.push_back(leave_step(*step, end));
-    }
-  }
   return PyBool_FromLong(is_timed);
 }
 

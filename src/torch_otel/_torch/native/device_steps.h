@@ -94,8 +94,7 @@ inline Result read(Timeline& timeline, TimedStep& step) {
 
   std::swap(timeline.last_end, step.marks.back().event);
   timeline.last_end_at = start + at.back();
-  // One collective for each millisecond keeps their marks under 1% of a step.
-  timeline.collectives_allowed = std::clamp<int64_t>(at.back() / 1'000'000, 8, 256);
+  timeline.collectives_allowed = std::clamp<int64_t>(at.back() / limits.time_for_a_collective, 8, 256);
   return result;
 }
 

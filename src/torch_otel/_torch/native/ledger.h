@@ -8,11 +8,8 @@
 
 namespace tap {
 
-// Reading the scheduler's totals takes two system calls, which short steps share.
-constexpr int64_t kUsageInterval = 2'000'000;
-
 inline const Usage& recent_usage(Scheduling& thread, int64_t time) {
-  if (time - thread.latest.at >= kUsageInterval) {
+  if (time - thread.latest.at >= limits.usage_interval) {
     thread.latest = thread.read(time);
     thread.latest.process_cpu = read_clock(CLOCK_PROCESS_CPUTIME_ID);
   }
@@ -29,7 +26,9 @@ inline void settle_wait(Ledger& ledger, int64_t time, bool goes_on) {
   const int64_t since = std::exchange(ledger.waiting_since, 0), awake_then = ledger.awake_then;
   if (!since) return;
   start_waiting(ledger, goes_on ? time : 0);
-  ledger.collective += std::max<int64_t>(0, time - since - (ledger.awake_then - awake_then));
+  ledger.last_wait = std::max<int64_t>(0, time - since - (ledger.awake_then - awake_then));
+  ledger.last_wait_end = time;
+  ledger.collective += ledger.last_wait;
 }
 
 inline int64_t accounted(Ledger& ledger, int64_t time) {
@@ -52,20 +51,24 @@ inline void open_ledger(Ledger& ledger, Thread& thread, int64_t start) {
   }
   open_ledger(ledger, thread.scheduling, start);
   ledger.input_before = std::exchange(thread.input_between_steps, 0);
+  const int64_t earlier = std::exchange(thread.in_flight_at_last_step, -1);
+  if (earlier >= 0) ledger.collective_before = state.time_in_flight(start) - earlier;
 }
 
 inline void close_ledger(Step& step, int64_t end) {
   Ledger& ledger = step.ledger;
   settle_wait(ledger, end, false);
+  this_thread().in_flight_at_last_step = state.time_in_flight(end);
   const Usage then = ledger.usage, latest = ledger.thread ? recent_usage(*ledger.thread, end) : then;
-  const bool is_eventful = ledger.input | ledger.collective | ledger.gc | ledger.input_before;
+  const bool is_eventful = ledger.input | ledger.collective | ledger.gc | ledger.input_before |
+                           ledger.collective_before;
   if (std::exchange(state.has_given_times, true) && latest.at == then.at && !is_eventful) return;
   const int64_t cpu = latest.cpu - then.cpu, delay = latest.run_delay - then.run_delay;
   const bool is_known = ledger.thread && ledger.thread->is_readable();
-  this_thread().times = {{ledger.input, ledger.collective, ledger.gc, is_known ? delay : -1,
-                          ledger.input_before, step.admitted + ledger.passes,
-                          latest.at - then.at - cpu - delay,
-                          latest.process_cpu - then.process_cpu - cpu, latest.wakeups - then.wakeups}};
+  step.readings = {{ledger.input, ledger.collective, ledger.gc, is_known ? delay : -1,
+                    ledger.input_before, ledger.collective_before, step.admitted + ledger.passes,
+                    latest.at - then.at - cpu - delay, latest.process_cpu - then.process_cpu - cpu,
+                    latest.wakeups - then.wakeups}};
 }
 
 inline void release_schedulings() {
@@ -75,14 +78,39 @@ inline void release_schedulings() {
   }
 }
 
-inline PyObject* step_times(const std::array<long long, 9>& t) {
-  return number_record(kStepTimes, {t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8],
+inline PyObject* take_times(PyObject*, PyObject*) {
+  const Readings taken = std::exchange(this_thread().times, std::nullopt);
+  if (!taken) Py_RETURN_NONE;
+  const auto& t = *taken;
+  return number_record(kStepTimes, {t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8], t[9],
                                     state.has_device_collectives});
 }
 
-inline PyObject* take_times(PyObject*, PyObject*) {
-  const auto taken = std::exchange(this_thread().times, std::nullopt);
-  return taken ? step_times(*taken) : Py_NewRef(Py_None);
+inline PyObject* set_idle_collectives(PyObject*, PyObject* names) {
+  std::vector<std::string> copied;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(names); ++i) {
+    if (const char* name = PyUnicode_AsUTF8(PyTuple_GET_ITEM(names, i))) copied.push_back(name);
+  }
+  if (PyErr_Occurred()) return nullptr;
+  std::lock_guard lock(state.mutex);
+  state.idle_collectives.swap(copied);
+  Py_RETURN_NONE;
+}
+
+inline PyObject* add_past_pause(PyObject*, PyObject* arguments) {
+  unsigned long long token;
+  long long start, end;
+  if (!PyArg_ParseTuple(arguments, "KLL", &token, &start, &end)) return nullptr;
+  std::lock_guard lock(state.mutex);
+  if (Step* step = state.find_step(token)) {
+    Ledger& ledger = step->ledger;
+    settle_wait(ledger, end, true);
+    const int64_t overlap = std::clamp<int64_t>(ledger.last_wait_end - start, 0, ledger.last_wait);
+    ledger.collective -= overlap;
+    ledger.last_wait -= overlap;
+    ledger.paused += end - start;
+  }
+  Py_RETURN_NONE;
 }
 
 inline PyObject* begin_pause(PyObject*, PyObject* argument) {
@@ -126,8 +154,8 @@ inline PyObject* on_collection(PyObject*, PyObject* const* arguments, Py_ssize_t
   if (PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0) {
     thread.collecting_since = now();
   } else if (const int64_t since = std::exchange(thread.collecting_since, 0)) {
-    std::lock_guard lock(state.mutex);
-    Step* step = state.latest_step_of(thread);
+    std::unique_lock lock(state.mutex);
+    Step* step = own_step(lock, thread, true);
     if (!step && !state.steps.empty() && is_autograd_thread(thread)) step = &state.steps.back();
     if (step && step->ledger.accounted_at_pause < 0) step->ledger.gc += now() - since;
   }

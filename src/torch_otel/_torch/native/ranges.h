@@ -24,7 +24,7 @@ struct OpenRange {
   uint64_t step = 0;
   SharedRange* posted = nullptr;
   uint64_t open_work_number = 0;
-  bool is_host_collective = false, is_fetch = false;
+  bool is_host_collective = false, is_busy_collective = false, is_fetch = false;
   int64_t accounted_before = 0;  // in its step's ledger, for a fetch
   uint64_t forks = 0;
   int on_device = -1;  // its number among its step's stretches
@@ -60,7 +60,7 @@ inline void post(SharedRange& entry, const OpenRange& range, uint64_t step) {
 // a collective before it ends the range, so on a busy machine that happens to finished ones too.
 inline void record_range(Step& step, const OpenRange& range, int64_t end, bool cut) {
   if (state.muted) return;
-  if (step.ranges.size() < kPerStep) {
+  if (std::ssize(step.ranges) < limits.per_step) {
     step.ranges.push_back({range.name, range.start, end, range.thread, cut});
   } else {
     const bool fits = step.folds.size() < kMaxFoldedNames || step.folds.contains({range.name, false});
@@ -72,6 +72,9 @@ inline void enter_in_ledger(OpenRange& range, Step* step, Thread& thread) {
   range.forks = state.forks;
   if (range.is_host_collective) {
     ++state.host_collectives;
+    const auto is_its_name = [&](const std::string& name) { return range.name.ends_with(":" + name); };
+    range.is_busy_collective = std::ranges::none_of(state.idle_collectives, is_its_name);
+    if (range.is_busy_collective && !state.busy_collectives++) state.in_flight_since = range.start;
     if (step && !step->ledger.waiting_since) start_waiting(step->ledger, range.start);
   } else if (range.is_fetch) {
     ++thread.open_fetches;
@@ -84,6 +87,9 @@ inline void enter_in_ledger(OpenRange& range, Step* step, Thread& thread) {
 }
 
 inline void leave_in_ledger(const OpenRange& range, Step* step, int64_t end) {
+  if (range.is_busy_collective && range.forks == state.forks && !--state.busy_collectives) {
+    state.in_flight_before += end - state.in_flight_since;
+  }
   if (range.is_host_collective && range.forks == state.forks && --state.host_collectives == 0) {
     for (Step& open : state.steps) settle_wait(open.ledger, end, false);
   }
@@ -107,10 +113,11 @@ inline std::unique_ptr<RangeContext> open_range(std::string_view name) {
   const bool collective = is_host_collective(name) || is_device_collective(name);
   const bool is_fetch = name.starts_with("enumerate(DataLoader)");
   Thread& thread = this_thread();
-  std::lock_guard lock(state.mutex);
+  std::unique_lock lock(state.mutex);
   state.show_progress();
   if (collective && !is_host_collective(name)) state.has_device_collectives = true;
-  Step* step = state.latest_step_of(thread);
+  // A collective's range may begin under a lock of torch's, where the GIL must not be taken.
+  Step* step = own_step(lock, thread, !collective);
   if (!step && !state.steps.empty() && (collective || is_autograd_thread(thread))) step = &state.steps.back();
   if (!step && !collective && !(is_fetch && thread.scheduling)) return nullptr;
 

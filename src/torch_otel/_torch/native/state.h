@@ -37,12 +37,14 @@
 
 namespace tap {
 
-// These five mirror recorder.py.
-constexpr uint64_t kFirstCalls = 10;
-constexpr uint32_t kPerStep = 100;
-constexpr size_t kMaxLoose = 4096;
+// These two mirror recorder.py.
 constexpr size_t kBuckets = 19;
 enum Result : int { kNoLookup = 0, kHit = 1, kEager = 2 };
+
+// Python sets these; see `TAP_LIMITS` in recorder.py.
+inline struct {
+  long long first_calls, per_step, outside_steps, usage_interval, time_for_a_collective;
+} limits{};
 
 inline int64_t now() { return read_clock(CLOCK_MONOTONIC); }
 
@@ -77,7 +79,7 @@ struct WatchedAttribute {
 struct Region {
   std::string id;
   std::string frame;  // the id without its last part: the same for all entries of one function
-  uint64_t runs = 0;
+  long long runs = 0;
   bool ends_step = false;
   Counts counts;  // since Python last took them
   std::vector<WatchedAttribute> watched;
@@ -126,19 +128,24 @@ constexpr int kThreadShift = 40;  // the thread's id shares a word with the epoc
 
 // The nanoseconds of a step by category. None is in two of them.
 struct Ledger {
-  int64_t input = 0, collective = 0, gc = 0, input_before = 0;
+  int64_t input = 0, collective = 0, gc = 0, input_before = 0, collective_before = 0;
   int64_t paused = 0;               // in the categories that Python times
   int64_t accounted_at_pause = -1;  // -1 outside those
   int64_t passes = 0;               // batches fetched, and forward passes of DDP and FSDP
   int64_t waiting_since = 0, awake_then = 0;
+  int64_t last_wait = 0, last_wait_end = 0;  // the latest addition to `collective`
   std::shared_ptr<Scheduling> thread;
   Usage usage;  // at the step's start
   int pause_on_device = -1;
 };
 
-// What happened in one open step.
+using Readings = std::optional<std::array<long long, 10>>;  // as StepTimes in recorder.py
+
+// What happened in one step.
 struct Step {
   uint64_t token = 0;
+  const void* task = nullptr;  // the address of the contextvars context that it was opened in
+  Readings readings;
   unsigned long thread = 0;  // Python's ident of the thread that opened it
   bool is_automatic = false;
   SharedStep* shown = nullptr;
@@ -175,9 +182,10 @@ struct Thread {
   int is_autograd_thread = -1;
   int open_fetches = 0;
   int64_t input_between_steps = 0, collecting_since = 0;
+  int64_t in_flight_at_last_step = -1;  // see `State::time_in_flight`
   std::shared_ptr<Scheduling> scheduling;
   uint64_t scheduling_generation = 0;
-  std::optional<std::array<long long, 9>> times;  // of the step that it closed last
+  Readings times;  // of the step that it closed last
 
   ~Thread();
 };
@@ -200,7 +208,7 @@ struct State {
 
   std::mutex mutex;
   std::vector<Step> steps;
-  std::deque<Step> left_steps;  // the host has left these, and the device has not
+  std::deque<Step> left_steps;  // the host has left these, and Python has not judged them
   // The thread of the automatic step, which an optimizer inside backward does not change.
   std::shared_ptr<Scheduling> stepping_thread;
   long stepping_thread_id = 0;
@@ -209,6 +217,10 @@ struct State {
   std::vector<std::weak_ptr<Scheduling>> schedulings;
   uint64_t forks = 0;
   int host_collectives = 0;  // in flight
+  // The same without those in which a rank waits to be given work, and their time so far.
+  std::vector<std::string> idle_collectives;
+  int busy_collectives = 0;
+  int64_t in_flight_since = 0, in_flight_before = 0;
   bool has_given_times = false;  // the first tell Python which categories are measured
   char* open_work = nullptr;
   uint64_t open_work_number = 0;  // a range can outlive the memory that it was shown in
@@ -223,6 +235,10 @@ struct State {
   // The courier takes a count that stands still for a job that is stuck.
   void show_progress() {
     if (open_work) ++*reinterpret_cast<uint64_t*>(open_work + kProgressAt);
+  }
+
+  int64_t time_in_flight(int64_t time) const {
+    return in_flight_before + (busy_collectives ? time - in_flight_since : 0);
   }
 
   Step* find_step(uint64_t token) {
@@ -267,6 +283,39 @@ inline bool is_autograd_thread(Thread& thread) {
     thread.is_autograd_thread = std::string_view(name).starts_with("pt_autograd");
   }
   return thread.is_autograd_thread;
+}
+
+// Each asyncio task has a context of its own. A thread may read its own state without the GIL.
+inline const void* this_task() {
+  const PyThreadState* python = PyGILState_GetThisThreadState();
+  return python ? python->context : nullptr;
+}
+
+// The token of the step that an OpenTelemetry context lies in, or 0. Needs the GIL.
+inline uint64_t step_of(PyObject* context) {
+  PyObject* token = context && PyDict_Check(context) ? PyDict_GetItem(context, state.step_key) : nullptr;
+  return token ? PyLong_AsUnsignedLongLongMask(token) : 0;
+}
+
+// The step of this thread's task, or else the thread's automatic step. It lets go of the mutex
+// while it takes the GIL, which it does only if it `may_ask` and the task did not open the step.
+inline Step* own_step(std::unique_lock<std::mutex>& lock, const Thread& thread, bool may_ask) {
+  Step* latest = state.latest_step_of(thread);
+  const void* task = this_task();
+  if (!latest || latest->is_automatic || !latest->task || latest->task == task) return latest;
+  for (auto step = state.steps.rbegin(); step != state.steps.rend(); ++step) {
+    if (step->thread == thread.ident && step->task == task) return &*step;
+  }
+  if (!may_ask || state.context_variable == Py_None) return latest;
+  lock.unlock();
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* context = nullptr;
+  PyContextVar_Get(state.context_variable, nullptr, &context);
+  const uint64_t token = step_of(context);
+  Py_XDECREF(context);
+  PyGILState_Release(gil);
+  lock.lock();
+  return state.find_step(token);
 }
 
 // The address of a weak reference's object, or null once that has died.

@@ -22,6 +22,7 @@ inline bool enter_step(uint64_t token, bool is_automatic, unsigned long thread, 
   step->token = token;
   step->thread = thread;
   step->is_automatic = is_automatic;
+  step->task = thread == opener.ident ? this_task() : nullptr;
   long thread_id = opener.id;
   if (thread == opener.ident) {
     open_ledger(step->ledger, opener, start ? start : now());
@@ -86,35 +87,39 @@ inline PyObject* split_step(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-// Takes the step out of the open ones. Needs the mutex.
-inline Step leave_step(Step& open, int64_t end) {
-  Step step = std::move(open);
-  state.steps.erase(state.steps.begin() + (&open - state.steps.data()));
+inline PyObject* leave_step(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  if (!has_arguments(count, 2)) return nullptr;
+  const uint64_t token = PyLong_AsUnsignedLongLongMask(arguments[0]);
+  const int64_t end = PyLong_AsLongLong(arguments[1]);
+  if (PyErr_Occurred()) return nullptr;
+  std::lock_guard lock(state.mutex);
+  Step* open = state.find_step(token);
+  if (!open) Py_RETURN_FALSE;
+  Step& step = state.left_steps.emplace_back(std::move(*open));
+  state.steps.erase(state.steps.begin() + (open - state.steps.data()));
   close_ledger(step, end);
   if (is_shown(step)) step.shown->start.store(0, std::memory_order_release);
   for (const auto& range : step.open_ranges) {
     if (range->start <= end) record_range(step, *range, end, true);
   }
-  return step;
+  return PyBool_FromLong(step.has_first_call);
 }
 
 inline PyObject* close_step(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (!has_arguments(count, 4)) return nullptr;
+  if (!has_arguments(count, 3)) return nullptr;
   const uint64_t token = PyLong_AsUnsignedLongLongMask(arguments[0]);
-  const int64_t offset = PyLong_AsLongLong(arguments[3]);
-  const int64_t end = PyLong_AsLongLong(arguments[2]) - offset;
+  const int64_t offset = PyLong_AsLongLong(arguments[2]);
   if (PyErr_Occurred()) return nullptr;
   Step step;
   {
     std::lock_guard lock(state.mutex);
-    if (Step* open = state.find_step(token)) {
-      step = leave_step(*open, end);
-    } else if (const auto left = std::ranges::find(state.left_steps, token, &Step::token);
-               left != state.left_steps.end()) {
+    const auto left = std::ranges::find(state.left_steps, token, &Step::token);
+    if (left != state.left_steps.end()) {
       step = std::move(*left);
       state.left_steps.erase(left);
     }
   }
+  this_thread().times = step.readings;
   if (arguments[1] != Py_True && !step.has_first_call) {
     for (const Call& call : step.calls) Py_XDECREF(call.context);
     Py_RETURN_NONE;

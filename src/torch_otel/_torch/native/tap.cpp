@@ -1,19 +1,16 @@
 // The tap's Python module. recorder.py describes its functions, but for those that call_hooks.py
-// installs it with. It records, counts, and runs plain steps (plain.h). Python sets every threshold.
+// installs it with. It takes readings and counts. Python sets every limit, and decides everything.
 #define PY_SSIZE_T_CLEAN
 #include "calls.h"
 #include "device.h"
+#include "first_forward.h"
 #include "operator_watch.h"
-#include "plain_scope.h"
 #include "ranges.h"
 #include "steps.h"
 #include "window.h"
 
 namespace tap {
 namespace {
-
-using plain::new_scope, plain::next_automatic_step, plain::run_plain_steps,
-    plain::stop_plain_steps, plain::take_plain_steps;
 
 at::CallbackHandle range_callback = 0;
 
@@ -65,6 +62,14 @@ PyObject* set_originals(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* set_limits(PyObject*, PyObject* arguments) {
+  if (!PyArg_ParseTuple(arguments, "LLLLL", &limits.first_calls, &limits.per_step, &limits.outside_steps,
+                        &limits.usage_interval, &limits.time_for_a_collective)) {
+    return nullptr;
+  }
+  Py_RETURN_NONE;
+}
+
 PyObject* start(PyObject*, PyObject* arguments) {
   if (!unpack(arguments, {&state.profiler_globals, &state.profiler_flag, &state.token,
                           &state.hook_class, &state.hook_counter, &state.context_variable,
@@ -96,7 +101,6 @@ PyObject* forget_events(PyObject*, PyObject*) {
   }
   for (Region& region : state.regions) region.counts = {};
   state.muted = false;
-  plain::waiting = {};
   for (PyObject* reference : references) Py_XDECREF(reference);
   Py_RETURN_NONE;
 }
@@ -355,11 +359,11 @@ PyMethodDef methods[] = {
     METHOD(split_step, METH_VARARGS),
     METHOD(close_step, METH_FASTCALL),
     METHOD(take_times, METH_NOARGS),
-    METHOD(run_plain_steps, METH_VARARGS),
-    METHOD(stop_plain_steps, METH_NOARGS),
-    METHOD(new_scope, METH_FASTCALL),
-    METHOD(next_automatic_step, METH_O),
-    METHOD(take_plain_steps, METH_NOARGS),
+    METHOD(leave_step, METH_FASTCALL),
+    METHOD(set_limits, METH_VARARGS),
+    METHOD(set_idle_collectives, METH_O),
+    METHOD(add_past_pause, METH_VARARGS),
+    METHOD(watch_for_training, METH_O),
     METHOD(time_device, METH_O),
     METHOD(device_failure, METH_NOARGS),
     METHOD(set_capturing, METH_O),
@@ -391,7 +395,8 @@ PyMODINIT_FUNC PyInit_torch_otel_tap() {
                    tap::state.open_work = nullptr;  // it describes the parent
                    ++tap::state.forks;
                    tap::device::marks = new tap::device::Marks;
-                   tap::state.host_collectives = tap::this_thread().open_fetches = 0;
+                   tap::state.host_collectives = tap::state.busy_collectives = 0;
+                   tap::this_thread().open_fetches = 0;
                    tap::this_thread().id = syscall(SYS_gettid);
                    tap::state.mutex.unlock();
                  });

@@ -7,8 +7,7 @@ namespace tap {
 
 // Positions in RECORD_TYPES.
 enum RecordType {
-  kCall, kRange, kFold, kStepEvents, kDurations, kCounts, kLastRun, kStepTimes, kDeviceStep,
-  kPlainStep, kPlainSteps
+  kCall, kRange, kFold, kStepEvents, kDurations, kCounts, kLastRun, kStepTimes, kDeviceStep
 };
 
 // Does what NamedTuple._make does, without its Python frame.

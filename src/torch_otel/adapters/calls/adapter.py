@@ -30,7 +30,7 @@ class Calls(Adapter):
         self._waiting: collections.deque[list[Call]] = collections.deque()
         self._lock = threading.RLock()
         host.steps.exporting.add(self._emit_step)
-        host.recording.replacing.add(lambda _: self.flush(0))
+        host.recording.replacing.add(lambda *_: self.flush(0))
         host.recording.replaced.add(self._start_afresh)
         host.identity_changed.add(lambda: self._grant(0))
         host.compile_began.add(lambda *_: self._drain(_CALLS_PER_TURN))

@@ -54,7 +54,7 @@ def emit_step(
     tracer: Tracer, labels: Callable[[int], Labels], step: Step, events: StepEvents
 ) -> None:
     items = [_call_item(call, step) for call in events.calls]
-    for index, (start, negative_end, parent, call) in enumerate(items if step.inner else ()):
+    for index, (start, negative_end, parent, call) in enumerate(items if step.spans else ()):
         if parent is step and autograd_threads.includes(call.thread):
             around = _span_around(step, call.thread, start, -negative_end)
             items[index] = start, negative_end, around, call
@@ -73,9 +73,9 @@ def emit_step(
 
 def _span_around(step: Step, thread: int, start: int, end: int) -> trace.Span:
     """The innermost `span()` of this thread, or, for backward, of the thread that called it."""
-    for span, own_thread, own_end in step.inner:
-        is_inside = span.start_time <= start and end <= own_end
-        if is_inside and (own_thread == thread or autograd_threads.includes(thread)):
+    for span in reversed(step.spans):
+        is_inside = span.start_time <= start and end <= span.end_time
+        if is_inside and (span.thread == thread or autograd_threads.includes(thread)):
             return span
     return step
 

@@ -54,5 +54,4 @@ class CompileWaits:
         span.add_link(latest.span)
         span.end(now + span.clock_offset)
         self._host.meters.add(schema.COMPILE_WAIT_TIME, (now - asked_at) / 1e9)
-        if step := steps.paying():
-            step.add_time("compile_wait", now - asked_at)
+        self._host.pauses.add_past("compile_wait", asked_at, now)

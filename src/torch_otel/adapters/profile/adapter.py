@@ -26,7 +26,8 @@ class Profiles(Adapter):
         host.identity_changed.add(self._open_mailbox)
         # A compile would swell and slow a window. And only its own thread can stop one.
         host.compile_starting.add(self._triggers.end_window)
-        host.steps.device_queue.slow_step.add(self._after_slow_step)
+        host.openers["profile"] = windows.enter
+        host.steps.slow_step.add(self._after_slow_step)
         host.device.captures_changed.add(self._after_capture)
         host.thread_stopping.add(self._triggers.end_window)
         self._subscribe()
@@ -63,9 +64,7 @@ class Profiles(Adapter):
         with self._subscribing:  # or a thread could act on what it saw before a window opened
             is_needed = self._triggers.is_needed or self.windows.is_busy
             steps.starting.include(self._before_step, is_needed)
-            steps.ended.include(
-                self._after_step, is_needed or self._host.options.profile_slow_steps
-            )
+            steps.ended.include(self._after_step, is_needed)
 
     def _after_slow_step(self) -> None:
         self._triggers.after_slow_step()
@@ -78,7 +77,7 @@ class Profiles(Adapter):
     def _before_step(self, is_explicit: bool) -> None:
         self._triggers.before_step()
 
-    def _after_step(self, step: Step, duration: int) -> None:
-        self._triggers.after_step(step, duration)
+    def _after_step(self, step: Step) -> None:
+        self._triggers.after_step(step)
         self.windows.stop_displaced()
         self._subscribe()

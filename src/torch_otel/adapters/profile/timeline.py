@@ -43,10 +43,10 @@ class Timeline:
             self._note_step(step)
         self.note()
         host.recording.mute(True)
-        if recorder := host.recording.recorder:
+        if tap := host.recording.tap:
             began = time.time_ns()  # the threads run on while their notes are made
             callback, has_device = safety.shielded(on_context_switch), accelerator.type_in_use()
-            contexts = recorder.follow(callback, clock.wall_offset(), bool(has_device))
+            contexts = tap.follow(callback, clock.wall_offset(), bool(has_device))
             for other in threading.enumerate():
                 if other.ident in contexts and other.native_id and other.native_id != self.thread:
                     current = context.span_in(contexts[other.ident])
@@ -57,8 +57,8 @@ class Timeline:
             self._subscribe(False)
             self._patches.undo()
             self._host.recording.mute(False)
-            if recorder := self._host.recording.recorder:
-                self._operators, overflow = recorder.unfollow()
+            if tap := self._host.recording.tap:
+                self._operators, overflow = tap.unfollow()
                 if overflow:
                     safety.say(f"{overflow} operators of other threads did not fit in the window")
 

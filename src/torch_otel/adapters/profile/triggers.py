@@ -60,10 +60,8 @@ class WindowTriggers:
             self._wanted = self._wanted or self._default
         self._start()
 
-    def after_step(self, step: Step, duration: int) -> None:
-        steps, self._is_automatic = self._steps, step.is_automatic
-        if duration >= steps.sampler.slow_from and not steps.ledger.is_in_device_time:
-            self.after_slow_step()
+    def after_step(self, step: Step) -> None:
+        self._is_automatic = step.is_automatic
         if self._window and self._window.is_on_this_thread:
             self._steps_left -= 1
             self._stop_if_due()

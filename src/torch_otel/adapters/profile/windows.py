@@ -41,8 +41,8 @@ class Window(Timeline):
     def ask_to_pause(self) -> None:
         """Only the window's own thread can pause it, and does so at its next operator."""
         self.overdue_since = self.overdue_since or time.monotonic()
-        if recorder := self._host.recording.recorder:
-            recorder.call_at_next_operator()
+        if tap := self._host.recording.tap:
+            tap.call_at_next_operator()
 
     def context_switched(self) -> None:
         self.note()
@@ -118,11 +118,11 @@ class Windows:
             return None
         with self._lock:
             self.stop_displaced()
-            recorder = self._host.recording.recorder
+            tap = self._host.recording.tap
             if self.is_busy or self._user_is_profiling or profiler.is_recording():
                 return None
             # Torch 2.13 crashes when an event that began under one profiler ends under another.
-            if recorder and recorder.unfinished_events():
+            if tap and tap.unfinished_events():
                 return None
             device, device_type = self._host.device, accelerator.type_in_use()
             index = device.index

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ... import schema
-from .. import stuck_ranks, wall_time, words
+from .. import stuck_ranks, summary, wall_time, words
 from ..run import Process, Row, Run
 from .common import Finding
 
@@ -16,6 +16,9 @@ _OF_A_CHILD = re.compile(r"torch\.multiprocessing\.spawn\.Process(?:Raised|Exite
 _TIMED_OUT = re.compile(r"(?i)timed? ?out")
 # How far apart two deaths must be for their order to be known, on one host and on two.
 _ON_ONE_HOST, _ON_TWO_HOSTS = 60_000_000, 2 * 10**9
+_KILLED_WITH_COURIER = (
+    "Unless it still runs, it died, and the process that exports its data was killed too."
+)
 LONGER_TIMEOUT = "Give the process group a `timeout` that is longer than the compile."
 
 
@@ -56,8 +59,9 @@ class _End(NamedTuple):
     def message(self) -> str:
         who = f"Rank {self.process.rank}" if self.process.rank is not None else "The process"
         if self.was_only_last_seen:
-            doing = _doing(self.rows)
-            return f"{who} was last seen {doing}. Unless it still runs, it was killed with its courier."
+            taken = words.count(summary.step_count(self.process), "step")
+            doing = _doing(self.rows) if self.rows[0].name else f"after {taken}"
+            return f"{who} was last seen {doing}. {_KILLED_WITH_COURIER}"
         if self.error is None:
             return f"{who} died {_doing(self.rows)}." + (
                 f" It got {self.signal}." if self.signal else ""

@@ -45,7 +45,7 @@ class _RankSteps:
     def compile_seconds(self, key: StepKey) -> float:
         """With device time, less what the host did while the device still had work."""
         if self.process.has_device_time and key in self.steps:
-            return self.steps[key].times.compile
+            return float(self.steps[key].times.compile)
         return sum(row.seconds for row in self.compiles.get(key, ()))
 
     def loss_from(self, key: StepKey) -> tuple[float, StepKey]:

@@ -28,6 +28,11 @@ class _Excess(NamedTuple):
     steps: list[StepKey]
 
 
+def _usual(times: list[float]) -> float:
+    """As in the alerts: the median, but the lower of two, so that a straggler is not its own measure."""
+    return statistics.median(times) if len(times) > 2 else min(times)
+
+
 class _Peers:
     """Ranks that do the same work, and each step's sorted times."""
 
@@ -44,11 +49,10 @@ class _Peers:
             for key, seconds in work.items():
                 by_step[key].append(seconds)
         self.by_step = {key: sorted(times) for key, times in by_step.items()}
-        # The lower of two, so that a straggler is not its own measure.
-        self.usual = {k: t[(len(t) - 1) // 2] for k, t in self.by_step.items() if len(t) > 1}
-        step = statistics.median(step.seconds for step in processes[0].steps.values())
+        self.usual = {key: _usual(times) for key, times in self.by_step.items() if len(times) > 1}
+        step = statistics.median(step.seconds + step.gap for step in processes[0].steps.values())
         self.least = max(_LEAST_SECONDS, _LEAST_SHARE * step)
-        self.median = statistics.median(t[(len(t) - 1) // 2] for t in self.by_step.values())
+        self.median = statistics.median(map(_usual, self.by_step.values()))
 
     def excess(self, rank: int) -> _Excess | None:
         """Over the whole run, or else over its longest stretch of slow blocks of steps."""
@@ -88,7 +92,7 @@ def find_uneven_work(run: Run) -> Iterator[Finding]:
         stages = collections.defaultdict(list)
         for process in processes:
             is_measured = "collective" not in process.missing and any(
-                s.times.collective for s in process.steps.values()
+                s.times.collective or s.before.collective for s in process.steps.values()
             )
             if (
                 is_measured
@@ -145,6 +149,9 @@ def _straggler(excess: _Excess, peers: _Peers, whose: str) -> Finding:
     reason, half = "work", seconds / len(keys) / 2
     if lead(lambda step: step.times.input + step.before.input) > half:
         reason, message = "input", f"{message}. Most of the difference is its DataLoader"
+    elif lead(lambda step: step.gap - step.before.collective) > half:
+        reason = "between_steps"
+        message += ". Most of the difference lies between its `step()` blocks"
     elif lead(lambda step: step.queued) > half:
         reason, message = "device", f"{message}. Most of the difference is work on its device"
     host = peers.processes[rank].resource.get(schema.HOST)
@@ -170,8 +177,7 @@ def _changing_slowest(peers: _Peers, whose: str) -> Finding | None:
 
 def _heavy_stages(groups: dict[object, _Peers]) -> Iterator[Finding]:
     for stage, peers in groups.items():
-        others = [other.median for other in groups.values() if other is not peers]
-        usual = statistics.median(others) if others else 0.0
+        usual = _usual([other.median for other in groups.values()])
         if (
             stage is not None
             and usual > 0

@@ -1,4 +1,4 @@
-"""Steps and spans that the tap begins and ends by itself must be the same as those that Python does."""
+"""Past the first steps, steps and their spans wait to be judged in batches, and nothing else differs."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from opentelemetry import baggage, context, trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import torch_otel
 from support.models import compiled, double
 from torch_otel.core import active
-from torch_otel.core.steps import Steps
 
 X = torch.ones(2)
 FIRST = 50
@@ -25,14 +27,6 @@ FIRST = 50
 @pytest.fixture(params=[True, False], ids=["native", "fallback"])
 def is_native(request):
     return request.param
-
-
-@pytest.fixture
-def in_python(monkeypatch):
-    """The numbers of the steps that Python has finished."""
-    numbers, finish = [], Steps.finish
-    monkeypatch.setattr(Steps, "finish", lambda s, *a: (numbers.append(a[0].number), finish(s, *a)))
-    return numbers
 
 
 def empty_step(number=None):
@@ -51,6 +45,7 @@ def steady(record, is_native):
         sampler = active.session.host.steps.sampler
         sampler.review_at = sampler.slow_from = sampler.keep_from = sys.maxsize
         sampler.stride = stride
+        active.session.host.steps.judge._room = 32
         return sampler
 
     return start
@@ -65,9 +60,7 @@ def numbers(steps):
 
 
 @pytest.mark.parametrize("automatic", [False, True], ids=["explicit", "automatic"])
-def test_the_same_steps_are_kept_and_all_are_counted(
-    record, steady, in_python, is_native, automatic
-):
+def test_the_same_steps_are_kept_and_all_are_counted(record, steady, automatic):
     optimizers = []
 
     def take_step():
@@ -76,14 +69,11 @@ def test_the_same_steps_are_kept_and_all_are_counted(
         optimizers[0].step() if automatic else empty_step()
 
     steady(take_step, stride=8)
-    in_python.clear()
     for _ in range(400):
         take_step()
-    slow_path = list(in_python)
     wanted = [n for n in range(FIRST, FIRST + 400) if not (hash((n, 0)) >> 32) % 8]
     assert numbers(later_steps(record)) == wanted
     assert record.total("torch.step.duration") == FIRST + 400
-    assert set(wanted) <= set(slow_path) and (len(slow_path) < 100) == is_native
 
 
 def fail():
@@ -155,7 +145,7 @@ def test_the_time_of_steps_that_were_not_kept_is_in_the_totals(record, steady):
             next(batches)
     elapsed = time.monotonic() - began
     waited = record.total("torch.step.time", {"category": "input"})
-    is_measured = active.session.host.steps.plain_runner is not None
+    is_measured = active.session.host.recording.tap is not None
     assert 0.12 <= waited <= elapsed if is_measured else not waited
     assert record.total("torch.step.time") >= 0.12 and not later_steps(record)
 
@@ -225,34 +215,34 @@ def test_a_scope_outlives_its_session(record, steady):
         assert context.get_current()
 
 
-def test_plain_spans_are_exported_as_any_other(record, steady, in_python, is_native):
+def test_waiting_spans_are_exported_as_any_other(record, steady):
     steady()
-    in_python.clear()
     attributes = {"rows": 3, "rate": 0.5, "is_last": True, "split": "train"}
     for _ in range(20):
         with torch_otel.step(), torch_otel.span("outer", attributes):
             open_span()
             trace.get_current_span().set_attribute("loss", torch.tensor(2.0))
-    assert (not in_python) == is_native
     with torch_otel.step(), torch_otel.span("é" * 600, {"nan": float("nan"), "none": None}):
         pass
-    found, (*plain, other) = record.spans, later_steps(record)
-    assert numbers(plain) == list(range(FIRST, FIRST + 20)) and not found.orphans()
+    found, (*usual, other) = record.spans, later_steps(record)
+    assert numbers(usual) == list(range(FIRST, FIRST + 20)) and not found.orphans()
     ids = active.session.host.steps.identity.ids
-    for step in plain:
+    for step in usual:
         (outer,) = found.children(step)
         (inner,) = found.children(outer)
         assert step.start <= outer.start <= inner.start <= inner.end <= outer.end <= step.end
         assert (outer.name, outer.attributes) == ("outer", {**attributes, "loss": 2.0})
         assert {step.trace, inner.trace} == {f"{ids.trace_id(0, step['torch.step.number']):032x}"}
-        untimed = [key for key in step.attributes if not key.endswith(("number", "gc", "tion"))]
+        untimed = [
+            key for key in step.attributes if not key.endswith(("number", "gc", "tion", "before"))
+        ]
         assert step.attributes.keys() == other.attributes.keys()
         assert [step[key] for key in untimed] == [other[key] for key in untimed]
     (cleaned,) = found.children(other)
     assert (cleaned.name, cleaned.attributes) == ("é" * 512, {"nan": "nan"})
 
 
-def test_a_step_with_a_plain_span_has_the_times_that_are_in_the_totals(record, steady):
+def test_a_step_with_a_waiting_span_has_the_times_that_are_in_the_totals(record, steady):
     steady()
     before = record.total("torch.step.time", {"category": "input"})
     for _ in range(5):
@@ -266,7 +256,7 @@ def test_a_step_with_a_plain_span_has_the_times_that_are_in_the_totals(record, s
     assert on_spans > 0
 
 
-def test_a_plain_span_is_the_parent_of_what_comes_in_it_or_after_it(record, steady):
+def test_a_waiting_span_is_the_parent_of_what_comes_in_it_or_after_it(record, steady, is_native):
     steady()
     with torch_otel.step(), torch_otel.span("request"):
         later = contextvars.copy_context()
@@ -284,12 +274,12 @@ def test_a_plain_span_is_the_parent_of_what_comes_in_it_or_after_it(record, stea
     assert not found.orphans() and len({span.id for span in found}) == len(found)
     assert [s.name for s in found.ancestors(found.one("inner"))] == ["request", "torch.step"]
     assert found.parent_of(found.one("torch.compile")).name == "c"
-    assert {found.parent_of(s).name for s in found.named("range")} <= {"b"}
+    assert [found.parent_of(s).name for s in found.named("range")] == ["b"] * is_native
     assert found.one("failing").error and found.one("last")["torch_otel.unfinished"]
     assert not found.having("torch_otel.interrupted", True)
 
 
-def test_an_export_in_a_plain_step_records_no_span(record, steady):
+def test_an_export_in_a_later_step_records_no_span(record, steady):
     class WithSpan(torch.nn.Module):
         def forward(self, x):
             with torch_otel.span("inside"):
@@ -302,9 +292,9 @@ def test_an_export_in_a_plain_step_records_no_span(record, steady):
 
 
 @pytest.mark.parametrize("steps", ["explicit", "automatic"])
-def test_plain_spans_outlive_a_kill_and_a_fork(jobs, is_native, steps):
+def test_waiting_spans_outlive_a_kill_and_a_fork(jobs, is_native, steps):
     variables = {"TORCH_OTEL_NATIVE_TAP": str(is_native)}
-    jobs.run("core/killed_in_plain_span.py", steps, env=variables, status=-9)
+    jobs.run("core/killed_in_span.py", steps, env=variables, status=-9)
     found = jobs.spans
     assert len(found.named("load")) == 101 and not found.orphans()
     assert len({span.id for span in found}) == len(found)
@@ -323,9 +313,35 @@ def test_a_step_that_an_inner_one_scheduled_is_not_under_the_outer(record, stead
 
 
 @pytest.mark.parametrize("value", [0, -1, 2**15, 1 - 2**63, 2**63 - 2, -0.0, "é", ["a"], [1.5]])
-def test_any_clean_value_arrives_from_a_plain_span(record, steady, value):
+def test_any_clean_value_arrives_from_a_waiting_span(record, steady, value):
     steady()
     with torch_otel.step(-5), torch_otel.span("work"):
         trace.get_current_span().set_attribute("value", value)
     span = record.spans.one("work")
     assert (span["value"], record.spans.parent_of(span)["torch.step.number"]) == (value, -5)
+
+
+def test_more_spans_than_the_log_has_room_for_all_outlive_a_kill(jobs):
+    program = """import os, torch_otel
+torch_otel.instrument(span_budget=0)
+for number in range(70):
+    with torch_otel.step():
+        for size in (1, 8000, 8000, 1) if number % 7 == 0 else (1,):
+            with torch_otel.span("work", {"padding": "x" * size}): pass
+os.kill(os.getpid(), 9)"""
+    jobs.python("-c", program, status=-9)
+    found = jobs.spans
+    assert len({span.id for span in found.named("work")}) == len(found.named("work")) == 100
+    assert len(found.named("torch.step")) == 70 and not found.orphans()
+    assert not any(span.error for span in found.named("work") + found.named("torch.step"))
+
+
+def test_an_apps_provider_has_every_span_once_the_app_shuts_it_down(is_native):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    torch_otel.instrument(tracer_provider=provider, span_budget=0, native_tap=is_native)
+    for _ in range(FIRST + 3):
+        with torch_otel.step():
+            open_span()
+    provider.shutdown()
+    assert [span.name for span in exporter.get_finished_spans()].count("inner") == FIRST + 3

@@ -10,17 +10,12 @@ import torch
 import torch_otel
 
 torch_otel.instrument(span_budget=0)
-# A hook could run any code in the middle of the tap's work, so the tap must raise no event.
-events = []
-sys.addaudithook(lambda event, _: events.append(event))
 is_automatic = sys.argv[1] == "automatic"
 optimizer = is_automatic and torch.optim.SGD([torch.ones(1, requires_grad=True)])
 for number in range(101):
     with contextlib.nullcontext() if is_automatic else torch_otel.step():
-        events.clear()
         with torch_otel.span("load"):
             pass
-        assert number < 100 or not (events and os.environ["TORCH_OTEL_NATIVE_TAP"] == "True")
         if number == 100:
             with torch_otel.span("work"):
                 if os.fork():

@@ -1,0 +1,134 @@
+"""Judges ended steps: where their time went, whether they were slow, and whether they are exported.
+
+It is the same on every rank and for every sink, with or without device time or the tap.
+"""
+
+import collections
+import threading
+from collections.abc import Callable
+
+from .. import safety, schema
+from .._torch.recorder import Recorder, StepEvents
+from .ledger import Ledger
+from .meters import Meters
+from .sampling import FIRST_STEPS, StepIdentity, StepSampler, is_chosen
+from .step import JUDGED, Step
+from .subscribers import Subscribers
+from .tracer import Tracer
+
+_LARGEST_BATCH = 32  # steps and spans; a batch pauses the job, and must do so for well under 2 ms
+_COUNTED_AT_ONCE = 512  # a whole second of very short steps would be a long pause too
+
+
+class Judge:
+    """A batch is judged on the thread whose step ends it, or else in the background within a second."""
+
+    def __init__(
+        self, tracer: Tracer, meters: Meters, budget: float, place: Callable[[Step, bool], None]
+    ) -> None:
+        """`place` gives a step, and the spans that wait for it, their place in a trace."""
+        self.sampler, self.ledger = StepSampler(budget), Ledger(meters)
+        # The moment to add children. The events are None if the step is exported without detail.
+        self.exporting: Subscribers[[Step, StepEvents | None]] = Subscribers()
+        self.has_failed_step = False
+        self._tracer, self._place = tracer, place
+        self._count = self._last_end = 0
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.waiting: collections.deque[Step] = collections.deque()
+        self._room, self._is_judging, self._lock = 1, False, threading.RLock()
+        self.ledger.clear()
+
+    def ends_batch(self, step: Step, duration: int) -> bool:
+        """Calls and ranges are lost if the job is killed, so a step that may export them never waits."""
+        self._room -= 1 + len(step.spans)
+        is_ordinary = step.is_step and step.error is None and duration < self.sampler.keep_from
+        return self._room <= 0 or step.placed or step.wants_detail or not is_ordinary
+
+    def judge_waiting(self, recorder: Recorder | None, identity: StepIdentity) -> list[Step]:
+        judged: list[Step] = []
+        with self._lock:
+            if self._is_judging or not self.waiting:  # a signal handler may interrupt a batch
+                return judged
+            try:
+                self._is_judging = True
+                self._tracer.gather(True)
+                while self.waiting:
+                    self._judge(self.waiting[0], recorder, identity)
+                    judged.append(self.waiting.popleft())
+                    judged[-1].let_go()
+            finally:
+                self._is_judging = False
+                self._tracer.gather(False)
+            # A batch holds about one routine step, so with a stride of 1 no step waits.
+            is_settled = self._count >= 2 * FIRST_STEPS
+            self._room = (
+                min(self.sampler.stride or _LARGEST_BATCH, _LARGEST_BATCH) if is_settled else 1
+            )
+            if len(self.ledger.unmeasured) >= _COUNTED_AT_ONCE:
+                self.ledger.count(self.sampler.typical)
+        return judged
+
+    @safety.shielded
+    def _judge(self, step: Step, recorder: Recorder | None, identity: StepIdentity) -> None:
+        """If a signal handler's exception cuts this short, a second call only exports the step."""
+        is_kept = has_detail = False
+        events, reports_detail = None, identity.share.reports_detail
+        duration = step.on_device.duration if step.on_device else step.end_time - step.start_time
+        if step.state is not JUDGED:
+            step.state = JUDGED
+            is_kept, has_detail = self._decide(step, duration, reports_detail)
+            events = (
+                recorder.close_step(step.token, has_detail, step.clock_offset) if recorder else None
+            )
+            readings = recorder.take_times() if recorder else None
+            if step.is_step:
+                self.ledger.settle(step, duration, self._last_end, readings, self.sampler)
+                self._count, self._last_end = self._count + 1, step.end_time
+                self.has_failed_step |= step.error is not None
+        # Ranges alone, such as a DataLoader's last fetch, are no reason to export a non-step.
+        if is_kept or step.placed or step.spans or (has_detail and events and events.calls):
+            self._export(step, events if has_detail else None, has_detail, identity)
+        if step.is_step:
+            self.sampler.note(duration, self._count, step.end_time - step.clock_offset)
+
+    def _decide(self, step: Step, duration: int, reports_detail: bool) -> tuple[bool, bool]:
+        """Whether the step itself is worth exporting, and whether its calls and ranges are."""
+        sampler, now = self.sampler, step.end_time - step.clock_offset
+        if reports_detail and step.is_step:
+            is_first = self._count < FIRST_STEPS
+            if is_first or is_chosen(step.number, step.epoch, sampler.stride):
+                return True, True
+        is_slow = (
+            step.is_step and duration >= sampler.keep_from and sampler.admit_slow(duration, now)
+        )
+        is_kept = is_slow or step.error is not None
+        is_unusual = is_kept or not step.is_step
+        has_detail = step.wants_detail or (is_unusual and sampler.admit_unusual_detail(now))
+        return is_kept, reports_detail and has_detail
+
+    def _export(
+        self, step: Step, events: StepEvents | None, has_detail: bool, identity: StepIdentity
+    ) -> None:
+        self._place(step, False)
+        sampler, quota, is_slow = self.sampler, step.anchor.quota, bool(step.slow_reason)
+        left = quota.left
+        self.exporting.notify(step, events if step.sampled else None)
+        if has_detail:
+            is_unusual = is_slow or step.error is not None or not step.is_step
+            sampler.charge(1 + left - quota.left, is_unusual)
+        if step.is_step:
+            facts = self.ledger.attributes(step)
+            facts[schema.STEP_SLOW], facts[schema.STEP_DETAIL] = is_slow, has_detail
+            if sampler.typical:
+                facts[schema.STEP_TYPICAL] = sampler.typical / 1e9
+            step.add_defaults(facts)
+            if is_slow:
+                step.make_important()
+            if step.name != identity.name and step.name.startswith(schema.STEP):
+                step.update_name(identity.name)  # the rank has become known since it began
+        else:
+            step.update_name(schema.OUTSIDE_STEPS)
+            step.remove_attributes(schema.STEP_NUMBER, schema.STEP_EPOCH, schema.STEP_SOURCE)
+        step.end(step.end_time)
