@@ -79,8 +79,8 @@ def test_the_stride_is_the_power_of_two_that_meets_the_budget(seconds, stride):
     sampler = StepSampler(0.01)
     sampler.charge(4, False)
     for count in (100, 200):
-        sampler.recent.append(int(seconds * 1e9))
-        sampler.review(count, int(count * seconds * 1e9))
+        sampler.review_at = count
+        sampler.note(int(seconds * 1e9), count, int(count * seconds * 1e9))
     assert sampler.stride == stride
 
 

@@ -104,10 +104,10 @@ class Span(trace.Span):
         self.placed = True
         under.quota.spend(1)
 
-    def announce(self) -> None:
-        """Say what to report if the process dies now."""
+    def announce(self, end: int = 0) -> None:
+        """Say what to report if the process dies now. Without an end, it was then interrupted."""
         if self.sampled and self.tracer.is_open(self):
-            self._sink.announce(self.record(0), self.important)
+            self._sink.announce(self.record(end), self.important)
 
     def record(self, end: int) -> SpanRecord:
         state = self.anchor.trace_state

@@ -93,7 +93,9 @@ class Step(Block):
         self.outer_context, self._context_token, self.ended = outer_context, None, False
         parent: Any = outer_context.get(SPAN_KEY) if outer_context else None
         # A step that an earlier one scheduled comes after it, not inside it.
-        self.parent = parent.parent if type(parent) is Step and parent.ended else parent
+        if type(parent) is Step and parent.ended:
+            parent = None if type(parent.parent) is Step else parent.parent
+        self.parent = parent
 
     @property
     def is_automatic(self) -> bool:

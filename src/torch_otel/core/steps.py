@@ -356,7 +356,7 @@ class Steps:
                         step.token, step.trace_id, step.span_id, step.parent_id
                     )
                 if announce:
-                    step.announce()
+                    step.announce(step.end_time)
             for span in step.spans:
                 if span.waits_for:
                     span.waits_for = None

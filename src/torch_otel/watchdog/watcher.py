@@ -35,7 +35,7 @@ class JobWatcher:
 
     def running(self, spans: list[SpanRecord]) -> list[SpanRecord]:
         clock.follow_wall_clock()
-        known = {span.span_id: span for span in spans}
+        known = {span.span_id: span for span in spans if not span.end}
         steps = {
             step.token: known.get(step.span_id) or _step(step) for step in self._open_work.steps()
         }
@@ -72,7 +72,7 @@ class JobWatcher:
             running = [s for s in running if s not in ours or s.span_id in parents]
         elif fate is Fate.MUST_END_IN_ORDER and not running:
             running = [self._between_steps()]
-        return running + self._unjudged()
+        return running + [span for span in spans if span.end] + self._unjudged()
 
     def _unjudged(self) -> list[SpanRecord]:
         """The user's spans that were waiting for their step's verdict, and those steps."""
