@@ -12,7 +12,7 @@ import pytest
 import torch_otel
 from support.jobs import ROOT
 from support.receiver import free_port
-from torch_otel.core.options import Options
+from torch_otel.core.output.options import Options
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from . import standard_library
 from .descriptors import has_stderr, move_high
-from .host_signals import exists, reraise_if_from_handler, suppress, with_signals_blocked
+from .job_signals import exists, reraise_if_from_handler, suppress, with_signals_blocked
 
 STOP_SIGNALS = frozenset(
     {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}

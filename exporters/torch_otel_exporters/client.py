@@ -12,7 +12,7 @@ from typing import Any
 
 from . import children, journal, records
 from .descriptors import OwnedFile, move_high, warn
-from .host_signals import reraise_if_from_handler, suppress
+from .job_signals import reraise_if_from_handler, suppress
 from .journal import LIMIT, ROUTINE_LIMIT, Journal, Kind, encode_frame
 from .records import LOGS, TRACES, Attributes, LogRecord, Points, SpanRecord
 from .settings import LONGEST_STAY, CourierConfig, CourierSetup

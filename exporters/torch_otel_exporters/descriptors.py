@@ -6,7 +6,7 @@ import os
 import resource
 import sys
 
-from .host_signals import suppress
+from .job_signals import suppress
 
 _log = logging.getLogger("torch_otel")
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
 from .descriptors import warn
-from .host_signals import reraise_if_from_handler, suppress
+from .job_signals import reraise_if_from_handler, suppress
 
 T = TypeVar("T")
 

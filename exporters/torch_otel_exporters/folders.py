@@ -4,7 +4,7 @@ import os
 import re
 import time
 
-from .host_signals import exists, suppress
+from .job_signals import exists, suppress
 
 
 def private_temp_folder() -> str:

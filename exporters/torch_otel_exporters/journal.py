@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 from .children import parent_pid
 from .descriptors import file_size_limit, move_high, open_files
-from .host_signals import reraise_if_from_handler, suppress
+from .job_signals import reraise_if_from_handler, suppress
 from .shared_memory import SharedFile, memory_file
 
 NAME = "torch-otel-journal"

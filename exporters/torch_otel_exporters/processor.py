@@ -13,7 +13,7 @@ from opentelemetry.trace import StatusCode
 from . import credentials, env, folders, settings
 from .client import CourierClient
 from .descriptors import warn
-from .host_signals import reraise_if_from_handler
+from .job_signals import reraise_if_from_handler
 from .records import Attributes, Link, SpanEvent, SpanRecord
 from .values import clean_attributes, clean_text
 

@@ -5,7 +5,7 @@ import os
 
 from . import children
 from .descriptors import OwnedFile, move_high
-from .host_signals import reraise_if_from_handler, suppress
+from .job_signals import reraise_if_from_handler, suppress
 from .journal import Frame, decode_frames
 
 _READ_LIMIT = 1 << 19

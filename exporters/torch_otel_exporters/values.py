@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .host_signals import reraise_if_from_handler
+from .job_signals import reraise_if_from_handler
 from .records import Attributes
 
 MAX_TEXT = 8192

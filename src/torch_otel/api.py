@@ -75,8 +75,8 @@ def _start(arguments: dict[str, Any]) -> None:
     from torch_otel_exporters.env import Environment, parse_flag
 
     from .adapters.installed import ADAPTERS
-    from .core.options import Options
-    from .core.output_plan import check_objects
+    from .core.output.options import Options
+    from .core.output.output_plan import check_objects
     from .core.session import Session
 
     environment = Environment()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 from torch_otel_exporters.folders import folder_name, private_temp_folder
 
 VARIABLE, RANK_HOLDER = "TORCH_OTEL_LAUNCH", "TORCH_OTEL_LAUNCH_RANK"
@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 def mark(progress: str) -> None:
     """Tell the command how far this process got."""
     if folder := os.environ.get(MARKS):
-        with host_signals.suppress(OSError):
+        with job_signals.suppress(OSError):
             os.close(os.open(os.path.join(folder, progress), os.O_CREAT, 0o600))
 
 

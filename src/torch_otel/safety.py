@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from torch_otel_exporters import descriptors, host_signals
+from torch_otel_exporters import descriptors, job_signals
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +22,7 @@ def record_error(where: str) -> None:
 
     One that the program's own signal handler raised, while our code ran, is raised again.
     """
-    host_signals.reraise_if_from_handler()
+    job_signals.reraise_if_from_handler()
     errors[where] += 1
     # At the program's recursion limit there is no room to log, and the fault is not ours.
     if errors[where] == 1 and sys.exc_info()[0] is not RecursionError:
@@ -46,7 +46,7 @@ def shielded(function: Callable[P, R]) -> Callable[P, R | None]:
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     """A daemon thread that takes no signal, so the program's masks and `sigwait` are unaffected."""
     thread = threading.Thread(target=shielded(work), name=name, daemon=True)
-    host_signals.with_signals_blocked(thread.start)
+    job_signals.with_signals_blocked(thread.start)
     return thread
 
 

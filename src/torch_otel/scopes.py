@@ -127,7 +127,7 @@ class Scope:
 
     def _own_entry(self, frame: FrameType) -> tuple[_Entered | None, _Generator]:
         """The current span tells tasks and threads apart, but not generators, which share it."""
-        from .core.context import current_span
+        from .core.tracing.context import current_span
 
         current: object = current_span()
         entries, generator = self._entries[::-1], _generator(frame)

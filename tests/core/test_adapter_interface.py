@@ -12,7 +12,7 @@ from support.receiver import wait_for
 from torch_otel import safety
 from torch_otel.adapters import installed
 from torch_otel.core import active
-from torch_otel.core.host import Adapter
+from torch_otel.core.services import Adapter
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from support.jobs import our_lines
-from torch_otel.core import identity
+from torch_otel.core.output import identity
 
 UUID = "784a963a-50e9-4e72-9be3-04aaaea40a95"
 SLURM = {

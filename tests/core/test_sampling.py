@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 import torch_otel
 from support.simulation import Rank
 from support.waits import outlast_everything_since
-from torch_otel.core.sampling import StepSampler, share_of_trace
+from torch_otel.core.steps.sampling import StepSampler, share_of_trace
 
 
 @given(st.integers(1, 20_000), st.sampled_from([50, 200, 5000]), st.integers(1, 64))

@@ -7,12 +7,12 @@ from torch_otel._torch.frames import FrameInfo
 from torch_otel._torch.recorder import HIT, Call, Range, StepEvents, StepTimes
 from torch_otel.adapters.calls import call_spans
 from torch_otel.adapters.compile.phases import CompileMapper, Lane
-from torch_otel.core import clock
-from torch_otel.core.meters import Meters
-from torch_otel.core.sampling import StepIdentity, StepIds, share_of_trace
-from torch_otel.core.sinks import ListSink
-from torch_otel.core.steps import Steps
-from torch_otel.core.tracer import Tracer
+from torch_otel.core.steps.lifecycle import Steps
+from torch_otel.core.steps.sampling import StepIdentity, StepIds, share_of_trace
+from torch_otel.core.tracing import clock
+from torch_otel.core.tracing.meters import Meters
+from torch_otel.core.tracing.sinks import ListSink
+from torch_otel.core.tracing.tracer import Tracer
 from torch_otel_exporters.courier.writer import Writer
 from torch_otel_exporters.otlp.otlp_json import metrics_request
 from torch_otel_exporters.settings import CourierConfig

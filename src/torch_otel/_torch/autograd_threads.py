@@ -6,12 +6,12 @@ import os
 import sys
 import threading
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 
 @functools.lru_cache(maxsize=256)
 def includes(native_id: int) -> bool:
-    with host_signals.suppress(OSError), open(f"/proc/self/task/{native_id}/comm", "rb") as name:
+    with job_signals.suppress(OSError), open(f"/proc/self/task/{native_id}/comm", "rb") as name:
         return name.read().startswith(b"pt_autograd")
     return False
 

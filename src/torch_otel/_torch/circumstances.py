@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from . import profiler
 
@@ -62,7 +62,7 @@ def modes() -> dict[str, str]:
     for kind in ("cpu", "cuda", "xpu", "mps"):
         is_on = torch.is_autocast_enabled(kind)
         found[f"torch.autocast({kind!r})"] = str(torch.get_autocast_dtype(kind)) if is_on else "off"
-    with host_signals.suppress(RuntimeError):  # from 2.9, once the newer precision API is in use
+    with job_signals.suppress(RuntimeError):  # from 2.9, once the newer precision API is in use
         found["torch.set_float32_matmul_precision"] = repr(torch.get_float32_matmul_precision())
     return found
 
@@ -78,7 +78,7 @@ def _owners(variables: Mapping[str, Any]) -> dict[str, weakref.ref[Any]]:
         elif name == "args" and type(value) is tuple and value:
             source, value = f"{source}[0]", value[0]
         if name == "self" or issubclass(type(value), torch.nn.Module):
-            with host_signals.suppress(TypeError):
+            with job_signals.suppress(TypeError):
                 found[source] = weakref.ref(value)
     return found
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .guard_text import readable
 
@@ -131,7 +131,7 @@ class Diagnosis:
                 # Dynamo wrote this text, and evaluates it in the same way.
                 self._values[source] = eval(_compiled(source), self._scope)
             except Exception:
-                host_signals.reraise_if_from_handler()
+                job_signals.reraise_if_from_handler()
                 self._values[source] = MISSING
         return self._values[source]
 
@@ -204,5 +204,5 @@ class Diagnosis:
             try:
                 self._values[source] = getattr(outer, step[1]) if step[1] else outer[step[2]]
             except Exception:
-                host_signals.reraise_if_from_handler()
+                job_signals.reraise_if_from_handler()
                 self._values[source] = MISSING

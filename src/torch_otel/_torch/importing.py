@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .. import safety
 
@@ -58,7 +58,7 @@ class _Finder:
             safety.shielded(self._action)()
 
     def cancel(self) -> None:
-        with host_signals.suppress(ValueError):
+        with job_signals.suppress(ValueError):
             sys.meta_path.remove(self)
 
 

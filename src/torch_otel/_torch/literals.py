@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Callable
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 # A literal may have lost its end, in a log or where torch cuts its text.
 _LITERAL = r"""b?(?:'(?:[^'\\\n]|\\.)*(?:'|$)|"(?:[^"\\\n]|\\.)*(?:"|$))"""
@@ -25,7 +25,7 @@ def describe(text: Text) -> str:
 
 
 def _value(literal: str) -> Text:
-    with host_signals.suppress(SyntaxError, ValueError):
+    with job_signals.suppress(SyntaxError, ValueError):
         value: Text = ast.literal_eval(literal)
         return value
     return literal[1:]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .. import safety
 from . import untraced
@@ -30,7 +30,7 @@ class Patches:
             yield
             self.status[name] = None
         except (AttributeError, ImportError, LookupError, TypeError) as error:
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             self._undo(before)
             self.status[name] = str(error)
             safety.say_once(f"{name} cannot be recorded with this version of torch ({error})")

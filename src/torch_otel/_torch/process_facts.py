@@ -2,7 +2,7 @@
 
 import sys
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .importing import loaded
 
@@ -18,7 +18,7 @@ def rank_and_world_size() -> tuple[int, int] | None:
     try:
         return distributed.get_rank(), distributed.get_world_size()
     except (RuntimeError, ValueError):  # destroyed by another thread just now
-        host_signals.reraise_if_from_handler()
+        job_signals.reraise_if_from_handler()
         return None
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .importing import loaded
 from .patches import Patches
@@ -31,7 +31,7 @@ def watch(patches: Patches, made: Callable[[], object]) -> None:
 def agree(key: str, proposal: str, gives_way: bool) -> str | None:
     """The first proposal of any rank. One that `gives_way` lets the others go first, for a moment."""
     # A group can have no store, or one without these methods, as the "fake" backend does.
-    with host_signals.suppress(RuntimeError, ValueError, KeyError):
+    with job_signals.suppress(RuntimeError, ValueError, KeyError):
         store, give_up_at = _c10d()._get_default_store(), time.monotonic() + _PATIENCE
         while gives_way and not store.check([key]) and time.monotonic() < give_up_at:
             time.sleep(0.02)

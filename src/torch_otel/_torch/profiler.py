@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .importing import when_imported
 from .patches import Patches
@@ -65,7 +65,7 @@ def open_long_range(name: str) -> object:
 def close_long_range(key: object) -> None:
     if opened := _long_ranges.pop(key, None):
         # Torch objects if the range's own thread had no profiler, and this one has.
-        with host_signals.suppress(RuntimeError):
+        with job_signals.suppress(RuntimeError):
             opened.__exit__(None, None, None)
 
 
@@ -87,7 +87,7 @@ def start(record_shapes: bool, device_type: str | None) -> Any:
     # Kineto starts threads. What the first start imports takes seconds, too long to hold signals.
     importlib.import_module("torch._inductor.config")
     try:
-        host_signals.with_signals_blocked(profiler.start)
+        job_signals.with_signals_blocked(profiler.start)
     except BaseException:
         if torch.autograd._profiler_enabled():  # left running, it crashes the process at exit
             profiler.stop()

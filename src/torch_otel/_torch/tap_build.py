@@ -16,7 +16,7 @@ from types import ModuleType
 
 from torch_otel_exporters import children
 from torch_otel_exporters.folders import make_private_folder, private_temp_folder
-from torch_otel_exporters.host_signals import reraise_if_from_handler, suppress
+from torch_otel_exporters.job_signals import reraise_if_from_handler, suppress
 
 _SOURCES = Path(__file__).parent / "native"
 _MODULE = "torch_otel_tap"

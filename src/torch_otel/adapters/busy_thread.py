@@ -12,11 +12,11 @@ import threading
 import time
 from types import CodeType
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .._torch.circumstances import is_torchs
-from ..core.host import Adapter, Host
-from ..core.open_work import OpenWork
+from ..core.services import Adapter, Host
+from ..core.steps.open_work import OpenWork
 
 _LEAST_CPU_SHARE, _LEAST_PLACES = 0.1, 3
 _SAMPLES_IN_A_LOOK, _SHORT_SWITCH_INTERVAL = 100, 1e-5
@@ -25,7 +25,7 @@ _NO_READING = (-math.inf, 0.0, 0.0)  # when, and the CPU seconds of the thread a
 
 def _cpu_seconds(thread: threading.Thread) -> float:
     """Linux numbers a thread's CPU clock after the thread. Asking pthreads crashes if it has ended."""
-    with host_signals.suppress(OSError):
+    with job_signals.suppress(OSError):
         return time.clock_gettime(~(thread.native_id or 0) << 3 | 6)
     return 0.0
 

@@ -7,8 +7,8 @@ from torch_otel_exporters.records import Attributes, SpanRecord
 from .. import safety, schema
 from .._torch import accelerator
 from .._torch.recorder import DeviceStep, Recorder, StepEvents
-from ..core.host import Adapter, Host
-from ..core.step import Step
+from ..core.services import Adapter, Host
+from ..core.steps.step import Step
 
 _PATIENCE_NS, _PATIENCE_IN_A_STEP_NS = 10 * 10**9, 120 * 10**9
 

@@ -3,11 +3,11 @@
 import threading
 import time
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .. import safety, schema
 from .._torch import accelerator
-from ..core.host import Adapter, Host
+from ..core.services import Adapter, Host
 
 _WAIT_AT_A_FLUSH = 0.25
 
@@ -28,7 +28,7 @@ class GpuMemory(Adapter):
             return
         if self._poll is None:
             self._host.output.add_facts({schema.ACCELERATOR: device_type})
-        with host_signals.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+        with job_signals.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
             self._poll = safety.start_thread("torch-otel-memory", lambda: self._read(device_type))
 
     def flush(self, deadline: float) -> None:
@@ -46,7 +46,7 @@ class GpuMemory(Adapter):
                     host.meters.add(schema.MEMORY_ALLOCATED, allocated, index)
                     host.meters.add(schema.MEMORY_RESERVED, reserved, index)
         except RuntimeError as error:  # such as an allocator that keeps no totals
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             self._has_failed = True
             reason = str(error).partition("\n")[0]
             safety.say_once(f"device memory is not reported: {reason}")

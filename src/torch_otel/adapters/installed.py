@@ -1,6 +1,6 @@
 """The adapters of every session, in the order in which they are called."""
 
-from ..core.host import Adapter
+from ..core.services import Adapter
 from .busy_thread import BusyThread
 from .calls.adapter import Calls
 from .compile.adapter import Compiles
@@ -8,7 +8,7 @@ from .device_time import DeviceTime
 from .gpu_memory import GpuMemory
 from .lifetime import Lifetime
 from .optimizer_steps import OptimizerSteps
-from .pauses import PauseSources
+from .pause_sources import PauseSources
 from .pipeline_stages import PipelineStages
 from .profile.adapter import Profiles
 from .stale_code import StaleCode

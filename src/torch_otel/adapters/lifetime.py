@@ -8,9 +8,9 @@ from torch_otel_exporters.records import SpanRecord
 
 from .. import schema
 from .._torch import flight_recorder
-from ..core import clock
-from ..core.host import Adapter, Host
-from ..core.step import Step
+from ..core.services import Adapter, Host
+from ..core.steps.step import Step
+from ..core.tracing import clock
 
 
 def _process_start() -> int | None:

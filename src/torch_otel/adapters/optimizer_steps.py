@@ -7,9 +7,9 @@ from typing import Any
 
 from .. import safety, schema
 from .._torch import autograd_threads, optimizer_hooks, untraced
-from ..core import clock
-from ..core.host import Adapter, Host
-from ..core.step import Step
+from ..core.services import Adapter, Host
+from ..core.steps.step import Step
+from ..core.tracing import clock
 
 # An optimizer that has stopped stepping must not swallow the calls of whatever comes next.
 _GIVE_UP_AFTER_NS = 600 * 10**9

@@ -2,7 +2,7 @@
 
 from .. import schema
 from .._torch import pipelining
-from ..core.host import Adapter, Host
+from ..core.services import Adapter, Host
 
 
 class PipelineStages(Adapter):

@@ -16,8 +16,8 @@ from .._torch.assumptions import Assumptions, first_hook_id
 from .._torch.guard_text import readable, without_literals
 from .._torch.recorder import Recorder
 from ..compilation import Compilation
-from ..core import clock
-from ..core.host import Adapter, Host
+from ..core.services import Adapter, Host
+from ..core.tracing import clock
 
 _INTERVAL = 1.0
 _MAX_WATCHED = 1024

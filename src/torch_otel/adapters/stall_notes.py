@@ -10,8 +10,8 @@ import traceback
 from typing import Any
 
 from .._torch import flight_recorder
-from ..core.host import Adapter, Host
-from ..core.open_work import OpenWork
+from ..core.services import Adapter, Host
+from ..core.steps.open_work import OpenWork
 
 _STACKS_AFTER, _COLLECTIVES_AFTER = 1.5, 3.5  # seconds, just ahead of the courier's records
 _MAX_FRAMES, _MAX_THREADS = 60, 3

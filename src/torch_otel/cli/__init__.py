@@ -11,7 +11,7 @@ from typing import Any
 
 from torch_otel_exporters import env, settings
 
-from ..core.options import number_parser, parse_max_spans
+from ..core.output.options import number_parser, parse_max_spans
 from .common import CommandError, complain
 
 _RUN_USAGE = "torch-otel run COMMAND|SCRIPT|-m MODULE [args]"

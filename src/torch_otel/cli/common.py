@@ -10,7 +10,7 @@ from torch_otel_exporters import settings
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.settings import Endpoint
 
-from ..core.options import Options
+from ..core.output.options import Options
 from ..importers.source import BadInput
 from ..safety import printable
 

@@ -17,8 +17,9 @@ from torch_otel_exporters.settings import Endpoint
 from .. import api, safety, schema
 from .._torch import process_facts, self_test
 from .._torch.tap_build import TapBuild, TapUnavailable
-from ..core import active, output_plan
-from ..core.options import Options
+from ..core import active
+from ..core.output import output_plan
+from ..core.output.options import Options
 from . import device_checks
 from .common import FAIL, NOTE, OK, Check, CommandError, configure
 

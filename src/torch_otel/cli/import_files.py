@@ -16,7 +16,7 @@ from torch_otel_exporters.records import TRACES, Attributes, SpanRecord
 from torch_otel_exporters.values import clean_attributes
 
 from .. import schema
-from ..core.options import DEFAULT_FOLDER, Options
+from ..core.output.options import DEFAULT_FOLDER, Options
 from ..importers import flight_recorder
 from ..importers.archives import TooLarge, unpack
 from ..importers.kineto import kineto_reader

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch_otel_exporters.folders import open_private
 
-from ..core.options import DEFAULT_FOLDER
+from ..core.output.options import DEFAULT_FOLDER
 from ..reporting import data, page, text
 from ..reporting.run_folder import read_run
 from .common import complain, reading

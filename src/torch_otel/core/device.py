@@ -4,7 +4,7 @@ import threading
 
 from .._torch import accelerator
 from .._torch.patches import Patches
-from .subscribers import Subscribers
+from ..subscribers import Subscribers
 
 
 class Device:

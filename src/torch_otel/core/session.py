@@ -11,14 +11,15 @@ from torch_otel_exporters.env import Environment
 from .. import safety, schema
 from .._torch import process_group, profiler
 from .._torch.importing import when_imported
-from . import clock, identity
 from .ending import Ending, EndingWatch
-from .host import Adapter, Host
 from .ignored_termination import IgnoredTermination
-from .open_work import Fate
-from .options import Options
-from .output import Output
-from .sampling import FIRST_STEPS
+from .output import identity
+from .output.options import Options
+from .output.output import Output
+from .services import Adapter, Host
+from .steps.open_work import Fate
+from .steps.sampling import FIRST_STEPS
+from .tracing import clock
 
 A = TypeVar("A", bound=Adapter)
 _TICK, _SLOW_BEAT = 0.25, 1.0

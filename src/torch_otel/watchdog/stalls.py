@@ -10,8 +10,8 @@ from torch_otel_exporters.records import Attributes, SpanRecord
 
 from .. import schema
 from ..adapters.calls.ranges import WAITING_BACKENDS
-from ..core.open_work import OpenWork
-from ..core.sampling import Allowance
+from ..core.steps.open_work import OpenWork
+from ..core.steps.sampling import Allowance
 from .stacks import Frame, Stacks, read_stacks, stack_attributes
 
 _LEAST_STALL, _TYPICAL_STEPS = 3.0, 3

@@ -7,8 +7,9 @@ from torch_otel_exporters.records import Attributes, LogRecord, Points, SpanReco
 
 from .. import schema
 from ..adapters.calls.ranges import range_attributes
-from ..core import clock, span_log
-from ..core.open_work import Fate, OpenRange, OpenStep, OpenWork
+from ..core.steps import span_log
+from ..core.steps.open_work import Fate, OpenRange, OpenStep, OpenWork
+from ..core.tracing import clock
 from .stalls import Stalls
 
 LONG = 3.0

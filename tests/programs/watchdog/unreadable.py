@@ -3,7 +3,7 @@
 import sys
 
 import torch_otel
-from torch_otel.core import output
+from torch_otel.core.output import output
 
 output.WATCHER = "watcher_without_permission:JobWatcher"
 torch_otel.instrument()

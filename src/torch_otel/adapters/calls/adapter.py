@@ -6,10 +6,10 @@ import time
 
 from ... import schema
 from ..._torch.recorder import MAX_LOOSE, Call, Durations, Recorder, StepEvents
-from ...core import clock
-from ...core.host import Adapter, Host
-from ...core.sampling import SPAN_SECONDS
-from ...core.step import Step
+from ...core.services import Adapter, Host
+from ...core.steps.sampling import SPAN_SECONDS
+from ...core.steps.step import Step
+from ...core.tracing import clock
 from . import call_spans
 from .call_spans import SPANS_PER_CALL, Labels
 

@@ -14,11 +14,11 @@ from torch_otel_exporters.values import clean_text
 from ... import schema
 from ..._torch import autograd_threads
 from ..._torch.recorder import EAGER, Call, Range, StepEvents
-from ...core.context import SPAN_KEY
-from ...core.folds import MAX_FOLDS, Folds
-from ...core.span import Anchor
-from ...core.step import Step
-from ...core.tracer import Tracer
+from ...core.steps.step import Step
+from ...core.tracing.context import SPAN_KEY
+from ...core.tracing.folds import MAX_FOLDS, Folds
+from ...core.tracing.span import Anchor
+from ...core.tracing.tracer import Tracer
 from .ranges import range_attributes
 
 SPANS_PER_CALL = 4  # a root, the lookup, the region, and pre-graph bytecode

@@ -17,9 +17,9 @@ from ..._torch.frames import FrameInfo
 from ..._torch.guard_tree import Census, Diagnosis, LeafFailure
 from ..._torch.traced_graph import TracedGraph
 from ...compilation import Compilation
-from ...core import clock
-from ...core.host import Adapter, CompileEnded, Host
-from ...core.recording import Region
+from ...core.recorder_manager import Region
+from ...core.services import Adapter, CompileEnded, Host
+from ...core.tracing import clock
 from . import advice, cuda_graphs
 from .causes import Cause
 from .compile_span import CompileSpan, Failure, Fields

@@ -13,8 +13,8 @@ from ..._torch import compile_settings, guard_text, literals, skips
 from ..._torch.frames import FrameInfo, split_resume_name
 from ..._torch.guard_tree import LeafFailure
 from ...compilation import CacheLookup, Compilation, GraphBreak
-from ...core.folds import Folds
-from ...core.span import Span
+from ...core.tracing.folds import Folds
+from ...core.tracing.span import Span
 from . import advice, compile_events, cuda_graphs, source_names
 from .causes import Cause
 from .explanation import Explanation

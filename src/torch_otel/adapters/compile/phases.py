@@ -12,9 +12,9 @@ from opentelemetry import trace
 from ... import schema
 from ..._torch.frames import FrameInfo
 from ...compilation import Compilation
-from ...core.folds import MAX_FOLDS
-from ...core.span import Span
-from ...core.tracer import Tracer
+from ...core.tracing.folds import MAX_FOLDS
+from ...core.tracing.span import Span
+from ...core.tracing.tracer import Tracer
 from . import cuda_graphs
 from .compile_events import seconds
 from .compile_span import CompileSpan, Failure, Fields, valid_id

@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import schema
 from ..._torch import skips
-from ...core.host import Host
+from ...core.services import Host
 
 
 class _Function:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from ..._torch.circumstances import is_torchs
 from ..._torch.traced_graph import Operation, TracedGraph
@@ -103,7 +103,7 @@ def _parse(code: CodeType) -> ast.AST | None:
     for end in range(last, last + 6):  # closing brackets may follow the last instruction's line
         text = "".join(lines[code.co_firstlineno - 1 : end])
         opening = "if 1:\n" if text[:1].isspace() else "\n"
-        with host_signals.suppress(SyntaxError, ValueError):
+        with job_signals.suppress(SyntaxError, ValueError):
             return ast.increment_lineno(ast.parse(opening + text), code.co_firstlineno - 2)
     return None
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from opentelemetry.trace import SpanContext
 
 from ... import schema
-from ...core import clock
-from ...core.host import Host
+from ...core.services import Host
+from ...core.tracing import clock
 
 # A thread can miss the cache just before another's entry arrives, and then find the lock free.
 _JUST_BEFORE = 200_000_000

@@ -4,8 +4,8 @@ import threading
 import time
 
 from ..._torch import profiler
-from ...core.host import Adapter, Host
-from ...core.step import Step
+from ...core.services import Adapter, Host
+from ...core.steps.step import Step
 from .conversion import Conversion
 from .on_demand import Mailbox
 from .triggers import WindowTriggers

@@ -7,13 +7,13 @@ import tempfile
 import threading
 from typing import Any
 
-from torch_otel_exporters import children, host_signals
+from torch_otel_exporters import children, job_signals
 from torch_otel_exporters.folders import make_private_folder, open_private
 from torch_otel_exporters.records import SpanRecord
 from torch_otel_exporters.tasks import Tasks
 
 from ... import safety
-from ...core.host import Host
+from ...core.services import Host
 from .job import JOB_FILE, TRACE_FILE, WindowJob
 from .on_demand import Mailbox
 
@@ -49,13 +49,13 @@ class Conversion:
             elif not output.courier.run_task(command):
                 shutil.rmtree(folder)
         except (OSError, RuntimeError) as error:
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             shutil.rmtree(folder, ignore_errors=True)
             safety.say_once(f"a profile window was lost: {getattr(error, 'strerror', error)}")
 
     def backlog(self) -> int:
         """Windows that are written but not yet converted."""
-        with host_signals.suppress(OSError):
+        with job_signals.suppress(OSError):
             return sum(name.startswith("window-") for name in os.listdir(self._mailbox.folder))
         return 0
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 from torch_otel_exporters.children import is_alive
 from torch_otel_exporters.folders import make_private_folder, private_temp_folder
 
@@ -39,7 +39,7 @@ def _take(path: Path) -> dict[str, Any] | None:
         path.unlink()
         content = json.loads(text)
     except (OSError, ValueError):
-        host_signals.reraise_if_from_handler()
+        job_signals.reraise_if_from_handler()
         return None
     return content if isinstance(content, dict) else None
 
@@ -56,35 +56,35 @@ class Mailbox:
         self._is_open = False
 
     def open(self, run_id: str, rank: int | None) -> None:
-        with host_signals.suppress(OSError):  # a read-only machine has no windows on demand
+        with job_signals.suppress(OSError):  # a read-only machine has no windows on demand
             make_private_folder(str(self.folder))
             _write(self.folder / "job.json", {"run_id": run_id, "rank": rank})
             self._is_open = True
             _sweep()
 
     def take_request(self) -> dict[str, Any] | None:
-        if self._is_open and host_signals.exists(self._request):
+        if self._is_open and job_signals.exists(self._request):
             return _take(Path(self._request))
         return None
 
     def reply(self, started: bool, message: str) -> None:
-        with host_signals.suppress(OSError):
+        with job_signals.suppress(OSError):
             _write(self.folder / "reply.json", {"started": started, "message": message})
 
     def close(self) -> None:
         """Windows that are still being converted keep the folder; the converter removes it."""
         self._is_open = False
         for name in ("job.json", "request.json", "reply.json"):
-            with host_signals.suppress(OSError):
+            with job_signals.suppress(OSError):
                 (self.folder / name).unlink()
-        with host_signals.suppress(OSError):
+        with job_signals.suppress(OSError):
             self.folder.rmdir()
 
 
 def _sweep() -> None:
     """Remove what killed jobs left behind."""
     for folder in _root().iterdir():
-        with host_signals.suppress(OSError, ValueError):
+        with job_signals.suppress(OSError, ValueError):
             if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER and not is_alive(
                 int(folder.name)
             ):
@@ -95,7 +95,7 @@ def running_jobs() -> list[Job]:
     make_private_folder(str(_root()))
     jobs = []
     for folder in _root().iterdir():
-        with host_signals.suppress(OSError, ValueError, KeyError):
+        with job_signals.suppress(OSError, ValueError, KeyError):
             about = json.loads((folder / "job.json").read_text())
             if is_alive(int(folder.name)):
                 jobs.append(Job(int(folder.name), about["run_id"], about["rank"], folder))

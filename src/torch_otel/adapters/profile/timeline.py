@@ -10,10 +10,10 @@ from opentelemetry import trace
 from ... import safety, schema
 from ..._torch import accelerator, autograd_threads, circumstances, untraced
 from ..._torch.patches import Patches
-from ...core import clock, context
-from ...core.host import CompileEnded, Host
-from ...core.span import Span, SpanQuota
-from ...core.step import Step
+from ...core.services import CompileEnded, Host
+from ...core.steps.step import Step
+from ...core.tracing import clock, context
+from ...core.tracing.span import Span, SpanQuota
 from .job import UNSAMPLED, Line, Note, Visit, WindowJob
 
 _MAX_NOTES = 500_000

@@ -5,9 +5,9 @@ import time
 from typing import NamedTuple
 
 from ..._torch import profiler
-from ...core.host import Host
-from ...core.sampling import FIRST_STEPS
-from ...core.step import Step
+from ...core.services import Host
+from ...core.steps.sampling import FIRST_STEPS
+from ...core.steps.step import Step
 from .conversion import Conversion
 from .on_demand import Mailbox
 from .windows import Window, Windows

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from ... import safety
 from ..._torch import accelerator, profiler
-from ...core.host import Host
+from ...core.services import Host
 from .conversion import Conversion
 from .timeline import Timeline
 
@@ -33,7 +33,7 @@ class Window(Timeline):
 
     @property
     def has_thread(self) -> bool:
-        return host_signals.exists(f"/proc/self/task/{self.thread}")
+        return job_signals.exists(f"/proc/self/task/{self.thread}")
 
     def leave(self, error: BaseException | None) -> None:
         self._owner.stop(self)

@@ -8,8 +8,8 @@ from torch_otel_exporters.records import SpanRecord
 from ... import schema
 from ...adapters.compile.compile_span import Fields, valid_id
 from ...adapters.compile.phases import CompileMapper, Lane, starts_compile
-from ...core.sinks import ListSink
-from ...core.tracer import Tracer
+from ...core.tracing.sinks import ListSink
+from ...core.tracing.tracer import Tracer
 from . import log_reader
 from .log_reader import Log, Record
 

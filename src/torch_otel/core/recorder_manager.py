@@ -5,16 +5,16 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 from .. import safety
 from .._torch import call_hooks
 from .._torch.call_hooks import CallHooks
 from .._torch.recorder import Counts, Recorder, Tap, Wiring
 from .._torch.tap_build import TapBuild, TapUnavailable
-from . import context
-from .options import Options
-from .subscribers import Subscribers
+from ..subscribers import Subscribers
+from .output.options import Options
+from .tracing import context
 
 _KNOWN_REGIONS = 8192
 
@@ -90,7 +90,7 @@ class Recording:
                 self._build = TapBuild()
                 self._build.start()
             except (TapUnavailable, OSError) as error:
-                host_signals.reraise_if_from_handler()
+                job_signals.reraise_if_from_handler()
                 self._give_up(error)
         self.poll()
         with self._lock:
@@ -120,7 +120,7 @@ class Recording:
         try:
             module = build.load(wait)
         except TapUnavailable as error:
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             self._give_up(error)
             return
         with self._lock:

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from torch_otel_exporters.records import Attributes, LogRecord
 
-from .. import schema
-from .._torch.recorder import DeviceStep, StepTimes
-from .meters import Meters
+from ... import schema
+from ..._torch.recorder import DeviceStep, StepTimes
+from ..tracing.meters import Meters
 from .sampling import RECENT, StepSampler, is_chosen
 from .step import Step
 from .step_lists import Entry, step_lists

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch_otel_exporters import credentials, folders, host_signals
+from torch_otel_exporters import credentials, folders, job_signals
 from torch_otel_exporters.client import CourierClient
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.folders import new_run_id
@@ -16,15 +16,15 @@ from torch_otel_exporters.journal import Journal
 from torch_otel_exporters.records import Attributes, Link, LogRecord
 from torch_otel_exporters.values import clean_attributes
 
-from .. import launch, safety, schema
-from .._torch import process_facts, process_group
+from ... import launch, safety, schema
+from ..._torch import process_facts, process_group
+from ..steps.open_work import Fate, OpenWork
+from ..steps.sampling import StepIdentity, StepIds, share_of_trace
+from ..tracing.meters import Meters
+from ..tracing.sinks import CourierSink, Sink
+from ..tracing.tracer import Tracer
 from . import identity, output_plan
-from .meters import Meters
-from .open_work import Fate, OpenWork
 from .options import Options
-from .sampling import StepIdentity, StepIds, share_of_trace
-from .sinks import CourierSink, Sink
-from .tracer import Tracer
 
 WATCHER = "torch_otel.watchdog.watcher:JobWatcher"  # the courier imports it; a job never does
 _session_numbers = itertools.count()
@@ -69,7 +69,7 @@ class Output:
         credentials.note_environment()
         self.provider = plan.tracer_provider
         if plan.span_exporter is not None:
-            from . import sdk
+            from ..tracing import sdk
 
             self.provider = sdk.ExporterProvider(plan.span_exporter, self._resource)
         self._connect(shared)
@@ -95,17 +95,17 @@ class Output:
                     shared=shared,
                 )
         except OSError as error:
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             safety.say(
                 f"nothing is exported, as the export process cannot start: {error.strerror or error}"
             )
         sink = CourierSink(self.courier) if self.courier else Sink()
         if self.provider is not None:
-            from . import sdk, sdk_sinks
+            from ..tracing import sdk, sdk_sinks
 
             sink = sdk_sinks.ProviderSink(sdk.tracer_with_own_ids(self.provider), sink)
         elif self._has_sampler:
-            from . import sdk
+            from ..tracing import sdk
 
             sink = sdk.configured_sampler(sink)
         self.tracer.use(sink)
@@ -269,6 +269,6 @@ def _flush_provider(provider: Any, deadline: float) -> bool:
     try:
         safety.start_thread("torch-otel-flush", flush).join(max(0.0, deadline - time.monotonic()))
     except RuntimeError:  # Python 3.12 starts no threads at exit
-        host_signals.reraise_if_from_handler()
+        job_signals.reraise_if_from_handler()
         flush()
     return results == [True]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from opentelemetry import trace
 
-from torch_otel_exporters import children, host_signals
+from torch_otel_exporters import children, job_signals
 from torch_otel_exporters.folders import new_run_id
 from torch_otel_exporters.journal import Journal
 from torch_otel_exporters.records import Attributes, Link
 
-from .. import launch, schema
-from .._torch import store
+from ... import launch, schema
+from ..._torch import store
 
 Variables = Mapping[str, str]
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -135,7 +135,7 @@ def _ask_torchrun(identity: Identity, variables: Variables) -> Identity | None:
     if variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or not port:
         return None
     host = variables.get("MASTER_ADDR", "localhost")
-    with host_signals.suppress(*store.FAILURES), store.connected(host, port) as agree:
+    with job_signals.suppress(*store.FAILURES), store.connected(host, port) as agree:
         run_id = agree("torch_otel/run", identity.run_id)
         start_id = agree("torch_otel/start", new_run_id())
         return identity._replace(

@@ -7,14 +7,14 @@ import collections
 import threading
 from collections.abc import Callable
 
-from .. import safety, schema
-from .._torch.recorder import Recorder, StepEvents
+from ... import safety, schema
+from ..._torch.recorder import Recorder, StepEvents
+from ...subscribers import Subscribers
+from ..tracing.meters import Meters
+from ..tracing.tracer import Tracer
 from .ledger import Ledger
-from .meters import Meters
 from .sampling import FIRST_STEPS, StepIdentity, StepSampler, is_chosen
 from .step import JUDGED, Step
-from .subscribers import Subscribers
-from .tracer import Tracer
 
 _LARGEST_BATCH = 32  # steps and spans; a batch pauses the job, and must do so for well under 2 ms
 _COUNTED_AT_ONCE = 512  # a whole second of very short steps would be a long pause too

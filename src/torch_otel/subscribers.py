@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Generic, ParamSpec
 
-from .. import safety
+from . import safety
 
 P = ParamSpec("P")
 

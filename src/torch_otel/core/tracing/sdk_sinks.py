@@ -12,7 +12,7 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, Trace
 
 from torch_otel_exporters.records import Link, SpanRecord
 
-from .. import safety
+from ... import safety
 from .context import SPAN_KEY
 from .sinks import Sink
 from .span import Span

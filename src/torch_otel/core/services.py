@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from .._torch.assumptions import Assumptions
 from .._torch.patches import Patches
 from ..compilation import Compilation
+from ..subscribers import Subscribers
 from .device import Device
-from .options import Options
-from .output import Output
-from .pauses import Pauses
-from .recording import Recording
-from .span import Span
-from .steps import Steps
-from .subscribers import Subscribers
+from .output.options import Options
+from .output.output import Output
+from .pause_timer import Pauses
+from .recorder_manager import Recording
+from .steps.lifecycle import Steps
+from .tracing.span import Span
 
 
 class CompileEnded(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
-from .._torch import profiler
+from ..._torch import profiler
 from . import context
 from .context import SPAN_KEY
 from .span import Span
@@ -50,7 +50,7 @@ class Block(Span):
                 try:
                     context.detach(token)
                 except ValueError:  # a generator was finished in a task that never held this block
-                    host_signals.reraise_if_from_handler()
+                    job_signals.reraise_if_from_handler()
                 else:
                     if not is_innermost or context.current():
                         self._skip_blocks_that_were_left(is_innermost)

@@ -8,10 +8,10 @@ import itertools
 import traceback
 from types import TracebackType
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
-from .._torch import literals
-from ..user_code import is_users_file
+from ..._torch import literals
+from ...user_code import is_users_file
 
 _MAX_FRAMES, _MAX_RELATED, _MAX_NESTING = 200, 4, 3
 _last_described = 0  # the id() of a traceback; the object itself would keep its frames alive
@@ -26,7 +26,7 @@ def type_name(error: BaseException) -> str:
 def message(error: BaseException, shows_text: bool) -> str:
     """Dynamo's own errors quote the values that it traced, which the user never chose to show."""
     quotes_values = type(error).__module__.startswith("torch._dynamo") and not shows_text
-    with host_signals.suppress(Exception):  # the user's own __str__
+    with job_signals.suppress(Exception):  # the user's own __str__
         return literals.hide_in_message(str(error)) if quotes_values else str(error)
     return ""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from torch_otel_exporters import env, host_signals, settings
+from torch_otel_exporters import env, job_signals, settings
 from torch_otel_exporters.env import Environment
 
 DEFAULT_FOLDER = "torch-otel-runs"
@@ -23,7 +23,7 @@ def number_parser(kind: type, least: float, most: float = math.inf, zero: bool =
         try:
             value = kind(text)
         except ValueError:
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             value = math.nan
         if not (least <= value <= most and value < math.inf) and not (zero and value == 0):
             raise ValueError(f"must be {'0 or ' if zero else ''}{noun} {extent}")
@@ -97,6 +97,6 @@ class Options:
             try:
                 values[name] = parse(os.fspath(given) if types == _PATH else str(given))
             except ValueError as error:
-                host_signals.reraise_if_from_handler()
+                job_signals.reraise_if_from_handler()
                 raise ValueError(f"{name} {error}") from None
         return cls(**values)

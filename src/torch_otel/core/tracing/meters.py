@@ -21,7 +21,7 @@ from torch_otel_exporters.records import (
     add_point,
 )
 
-from .. import schema
+from ... import schema
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Histogram, MeterProvider, Observation

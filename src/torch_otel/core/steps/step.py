@@ -13,14 +13,14 @@ from opentelemetry.trace import SpanContext
 
 from torch_otel_exporters.values import clean_text
 
-from .. import schema
-from .._torch.autograd_threads import this_thread
-from .._torch.recorder import DeviceStep
-from . import clock
-from .block import Block
-from .context import NO_CONTEXT, SPAN_KEY
-from .span import MAX_NAME
-from .tracer import Tracer
+from ... import schema
+from ..._torch.autograd_threads import this_thread
+from ..._torch.recorder import DeviceStep
+from ..tracing import clock
+from ..tracing.block import Block
+from ..tracing.context import NO_CONTEXT, SPAN_KEY
+from ..tracing.span import MAX_NAME
+from ..tracing.tracer import Tracer
 
 
 class State(enum.Enum):

@@ -4,10 +4,10 @@ import threading
 from time import monotonic_ns
 from typing import NamedTuple
 
-from .output import Output
-from .recording import Recording
-from .step import Step
-from .steps import Steps
+from .output.output import Output
+from .recorder_manager import Recording
+from .steps.lifecycle import Steps
+from .steps.step import Step
 
 _SIGNS_OF_TRAINING = ("input", "compile")
 

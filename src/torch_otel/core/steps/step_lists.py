@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch_otel_exporters.records import Attributes, LogRecord
 
-from .. import schema
-from .._torch.recorder import StepTimes
+from ... import schema
+from ..._torch.recorder import StepTimes
 
 _STEPS_PER_RECORD = 128
 

@@ -14,7 +14,7 @@ from torch_otel_exporters import credentials
 from torch_otel_exporters.records import INTERNAL, SCOPE, Attributes, Link, SpanEvent, SpanRecord
 from torch_otel_exporters.values import MAX_TEXT, clean_text
 
-from .. import schema
+from ... import schema
 from . import clock, exceptions
 
 if TYPE_CHECKING:

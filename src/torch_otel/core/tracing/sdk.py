@@ -11,11 +11,11 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 from torch_otel_exporters.processor import IndependentIdGenerator
 from torch_otel_exporters.records import SCOPE, VERSION, Attributes
 
-from .. import safety
+from ... import safety
 from .sdk_sinks import SamplerSink, wanted_ids
 from .sinks import Sink
 
@@ -62,7 +62,7 @@ def _batch_processor(exporter: SpanExporter) -> BatchSpanProcessor:
         after_in_child=lambda: masks.append(pthread_sigmask(SIG_BLOCK, valid_signals()))
     )
     try:
-        return host_signals.with_signals_blocked(make)
+        return job_signals.with_signals_blocked(make)
     finally:
         os.register_at_fork(after_in_child=lambda: pthread_sigmask(SIG_SETMASK, masks.pop()))
 

@@ -12,7 +12,7 @@ import torch_otel
 from support.jobs import ROOT
 from support.receiver import wait_for
 from torch_otel.core import active
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 HOST = ROOT / "tests" / "programs" / "host"
 
@@ -80,9 +80,9 @@ def uninstalls_itself(*arguments):
 def test_any_kind_of_handler_is_recognised(handler):
     previous = signal.signal(signal.SIGUSR1, handler)
     try:
-        with pytest.raises(OSError), host_signals.suppress(OSError):
+        with pytest.raises(OSError), job_signals.suppress(OSError):
             signal.raise_signal(signal.SIGUSR1)
-        with host_signals.suppress(OSError):
+        with job_signals.suppress(OSError):
             Path("no such file").read_text()
     finally:
         signal.signal(signal.SIGUSR1, previous)

@@ -12,19 +12,20 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from .. import safety, schema
-from .._torch import autograd_threads
-from .._torch.recorder import PER_STEP, DeviceStep, Recorder, Tap
-from . import context, span_log
-from .context import NO_CONTEXT, SPAN_KEY, STEP_KEY
+from ... import safety, schema
+from ..._torch import autograd_threads
+from ..._torch.recorder import PER_STEP, DeviceStep, Recorder, Tap
+from ...subscribers import Subscribers
+from ..tracing import context
+from ..tracing.context import NO_CONTEXT, SPAN_KEY, STEP_KEY
+from ..tracing.meters import Meters
+from ..tracing.span import Span
+from ..tracing.tracer import Tracer
+from . import span_log
 from .judge import Judge
-from .meters import Meters
 from .open_work import SOURCES, OpenWork
 from .sampling import StepIdentity
-from .span import Span
 from .step import ON_DEVICE, OPEN, WAITING, Step, UserSpan
-from .subscribers import Subscribers
-from .tracer import Tracer
 
 _MASK = 2**64 - 1
 _SPANS_FOR_A_STEP = 40

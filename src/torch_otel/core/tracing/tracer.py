@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from torch_otel_exporters import credentials, host_signals
+from torch_otel_exporters import credentials, job_signals
 from torch_otel_exporters.records import Attributes, Link, SpanRecord
 from torch_otel_exporters.values import MAX_TEXT, clean_attributes, is_builtin
 
-from .. import safety, schema
-from .._torch import untraced
+from ... import safety, schema
+from ..._torch import untraced
 from .context import NO_CONTEXT, SPAN_KEY
 from .sinks import Sink
 from .span import Anchor, Span, SpanQuota
@@ -172,7 +172,7 @@ class Tracer:
             self._sink.emit(records, important, context)
 
     def end_unfinished(self) -> None:
-        with host_signals.suppress(IndexError):
+        with job_signals.suppress(IndexError):
             while True:
                 block, end = self.unfinished.popleft()
                 safety.shielded(block.finish)(end)

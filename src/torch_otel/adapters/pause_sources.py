@@ -5,7 +5,7 @@ from typing import Any
 
 from .._torch import pause_hooks
 from .._torch.recorder import Tap
-from ..core.host import Adapter, Host
+from ..core.services import Adapter, Host
 
 
 class PauseSources(Adapter):

@@ -9,7 +9,7 @@ import marshal
 import mmap
 from typing import Any
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 
 # An entry is a tuple that begins with one of these, and with its step's token. Then come:
 SPAN = 1  # its id, its parent's, its name, start and end (0 while it is open), and attributes
@@ -29,7 +29,7 @@ class SpanLog:
         try:
             self._memory.write(marshal.dumps(entry))
         except ValueError:
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             return False
         return True
 
@@ -41,7 +41,7 @@ class SpanLog:
     def read(self) -> list[tuple[Any, ...]]:
         """The entries of the steps that were not kept."""
         entries, data = [], io.BytesIO(self._memory[self._start :])
-        with host_signals.suppress(EOFError, ValueError, TypeError):  # zeros follow the last one
+        with job_signals.suppress(EOFError, ValueError, TypeError):  # zeros follow the last one
             while True:
                 entries.append(marshal.load(data))
         kept = {entry[1] for entry in entries if entry[0] == STEP_KEPT}

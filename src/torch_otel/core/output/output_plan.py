@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from opentelemetry import trace
 
-from torch_otel_exporters import env, folders, host_signals, settings
+from torch_otel_exporters import env, folders, job_signals, settings
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.records import TRACES, Attributes
 from torch_otel_exporters.settings import MEGABYTE, CourierConfig
 
-from .. import launch, schema
+from ... import launch, schema
+from ..tracing.tracer import Limits
 from .options import DEFAULT_FOLDER, Options
-from .tracer import Limits
 
 _METHODS = {
     "tracer_provider": "get_tracer",
@@ -77,7 +77,7 @@ def plan(
     started = launch.current(os.environ)  # Ray's workers, for one, change their folder
     default = os.path.join(started.folder if started else "", DEFAULT_FOLDER)
     folder = None if is_default else options.output_dir
-    with host_signals.suppress(FileNotFoundError):  # the working folder has been deleted
+    with job_signals.suppress(FileNotFoundError):  # the working folder has been deleted
         folder = os.path.abspath(default) if is_default else folder
     courier = None
     if folder or endpoints:

@@ -2,8 +2,8 @@
 
 from torch_otel_exporters.records import SpanRecord
 
-from .. import schema
-from .._torch.recorder import Fold
+from ... import schema
+from ..._torch.recorder import Fold
 from .span import Span
 
 MAX_FOLDS = 16

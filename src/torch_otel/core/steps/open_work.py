@@ -11,7 +11,7 @@ import struct
 from threading import get_native_id
 from typing import NamedTuple
 
-from torch_otel_exporters import host_signals
+from torch_otel_exporters import job_signals
 from torch_otel_exporters.shared_memory import SharedFile, memory_file
 
 from .sampling import StepIds
@@ -116,7 +116,7 @@ class OpenWork(SharedFile):
         try:
             self.posted[token] = entry = self._free.pop()
         except IndexError:
-            host_signals.reraise_if_from_handler()
+            job_signals.reraise_if_from_handler()
             return False
         words = self._words
         words[entry + _TOKEN] = token

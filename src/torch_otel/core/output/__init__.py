@@ -1,0 +1,1 @@
+"""Who this process is, its options, and where its data goes."""

@@ -1,0 +1,1 @@
+"""The record of a step, and its one judge."""

@@ -1,0 +1,1 @@
+"""Spans, sinks, meters, the context and the clock."""
