@@ -18,7 +18,7 @@ import time
 import beside
 import models
 import torch
-from common import PROGRAMS, heading, interval, live_receiver, row, spread
+from common import PROGRAMS, accelerator, heading, interval, live_receiver, row, spread
 from turns import interleaved, warm_up
 
 import torch_otel
@@ -39,11 +39,12 @@ def cpu_seconds(process):
     return total / 1e9
 
 
-def ours(change=lambda work: work, **options):
+def ours(change=lambda work: work, variables=(), **options):
     """In its steady state: the courier is up, and the first steps and the first burst are spent."""
 
     @contextlib.contextmanager
     def setting(work):
+        os.environ.update(variables)
         torch_otel.instrument(endpoint=URL, **options)
         work = change(work)
         warm_up(work, torch.distributed.is_initialized())
@@ -109,6 +110,18 @@ def stepped(work):
     return step
 
 
+def stepped_with_span(work):
+    def step():
+        with torch_otel.step(), torch_otel.span("call"):
+            work()
+
+    return step
+
+
+def in_span(work):
+    return torch_otel.span("call")(lambda: work())
+
+
 def compiled_call():
     tools = others(
         profiler=lambda: beside.profiler(call), SDK=lambda: beside.sdk_spans(URL, call, 1)
@@ -121,16 +134,14 @@ def call_in_step():
 
 
 def step_with_span():
-    def both(work):
-        def step():
-            with torch_otel.step(), torch_otel.span("call"):
-                work()
-
-        return step
-
-    result = added(interleaved(lambda: call, ours(both), samples=4, turns=10))
+    result = added(interleaved(lambda: call, ours(stepped_with_span), samples=4, turns=10))
     two = f"two SDK spans {added(beside.sdk_spans(URL, call, 2))}"
     row("`step()` with one `span()`, all exported", result, "a quarter", "", courier(), two, "")
+
+
+def empty_step():
+    pairs = interleaved(lambda: tuple, ours(stepped), samples=4, turns=10)
+    row("an empty `step()`", added(pairs), "3 us", "", courier(), "", "")
 
 
 def eager_ops():
@@ -163,11 +174,54 @@ def model_row(name, work):
         torchtel=lambda: beside.torchtel(URL, work.model, work),
         TraceML=lambda: beside.traceml(lambda: work),
     )
-    compare(name, lambda: work, ours(stepped), "1.002", tools, runs=3, samples=5, turns=120)
+    compare(name, lambda: work, ours(stepped_with_span), "1.003", tools, samples=5, turns=120)
 
 
 def training():
-    model_row("a small transformer's training step", models.training())
+    model_row("a small transformer's training step, with one span", models.training())
+
+
+def training_variants():
+    """The same step and span, in the other settings that jobs have."""
+    work = models.training()
+    work()
+    accelerator().start()
+    settings = {
+        "on rank 0 of 16": ours(stepped_with_span, {"RANK": "0", "WORLD_SIZE": "16"}),
+        "on rank 9 of 16": ours(stepped_with_span, {"RANK": "9", "WORLD_SIZE": "16"}),
+        "with automatic steps": ours(in_span),
+        "with device time": ours(stepped_with_span, device_time=True),
+    }
+    for name, setting in settings.items():
+        pairs = interleaved(lambda: work, setting, samples=4, turns=100)
+        row(name, f"{ratio(pairs)}, {added(pairs)}", "1.003", "", courier(), "", "")
+
+
+def apps_provider():
+    """Both sides of the comparison export through the stock batch processor, in the job."""
+    work = models.training()
+    work()
+
+    @contextlib.contextmanager
+    def with_ours(work):
+        provider = beside.stock_provider(URL)
+        torch_otel.instrument(tracer_provider=provider)
+        yield stepped_with_span(work)
+        torch_otel.uninstrument()
+        provider.shutdown()
+
+    @contextlib.contextmanager
+    def with_the_sdk_alone(work):
+        provider = beside.stock_provider(URL)
+        span = provider.get_tracer("stock").start_as_current_span
+        yield span("step")(span("call")(lambda: work()))
+        provider.shutdown()
+
+    own, stock = (
+        ratio(interleaved(lambda: work, setting, samples=3, turns=100))
+        for setting in (with_ours, with_the_sdk_alone)
+    )
+    row("with an app's provider", own, "", "", "", f"two SDK spans {stock}", "")
 
 
 def decode():
@@ -230,7 +284,7 @@ def pause():
     row(
         "worst pause in 2,000 steps of 100 calls",
         shown,
-        "1 ms",
+        "2 ms",
         f"{floor:.2f} ms",
         courier(),
         tools,
@@ -246,8 +300,17 @@ def start_up():
 
 
 ROWS = (
-    *(compiled_call, call_in_step, step_with_span, eager_ops, fallback, pause, start_up),
-    *(training, decode, two_ranks, cold_compile, finding_causes),
+    *(
+        compiled_call,
+        call_in_step,
+        step_with_span,
+        empty_step,
+        eager_ops,
+        fallback,
+        pause,
+        start_up,
+    ),
+    *(training, training_variants, apps_provider, decode, two_ranks, cold_compile, finding_causes),
 )
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ with live_receiver() as url, tempfile.TemporaryDirectory() as folder:
             pass
     report("a burst of 200,000 spans")
     torch_otel.uninstrument()
-    torch_otel.instrument(endpoint=url)  # without device time, the tap runs these by itself
+    torch_otel.instrument(endpoint=url)  # now without device time
     for number in range(1, 500_001):
         with torch_otel.step(), torch_otel.span("load", {"rows": number}):
             function(x, x)

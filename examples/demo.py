@@ -62,7 +62,7 @@ def train(rank: int, meeting_place: str, device: str) -> None:
 
 
 if __name__ == "__main__":
-    print("Training on two ranks; the first run also builds the native tap.", file=sys.stderr)
+    print("Training on two ranks; the first run also builds a C++ extension.", file=sys.stderr)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     device = sys.argv[1] if sys.argv[1:] else "cpu"
     with tempfile.TemporaryDirectory() as folder:

@@ -154,7 +154,9 @@ class CourierClient:
             self._drops += count
             records.add_point(self._unsent, records.DROPPED_INSTRUMENT, labels, count)
         if self.is_worker and self.journal.header[journal.FINISHED]:
-            self._warn_once("the parent process's courier has ended, so export is off here")
+            self._warn_once(
+                "this worker exported through its parent, which has ended, so export is off here"
+            )
 
     def ship_now(self) -> None:
         """A flush that is not waited for."""
@@ -254,7 +256,9 @@ class CourierClient:
         with self._lock:
             pid = self.journal.header[journal.COURIER]
             if self._usable and not all(f.is_intact() or f.reopen_from(pid) for f in self._files):
-                self._warn_once("the program closed the courier's files; export is off")
+                self._warn_once(
+                    "the program closed the files through which we export, so export is off"
+                )
                 self._stop()
             return self._usable
 
@@ -302,7 +306,7 @@ class CourierClient:
                     os.killpg(dead.pid, signal.SIGKILL)
             with suppress(OSError):
                 self._start()
-                warn("the courier died or hung, and was restarted")
+                warn("the export process died or hung, and was restarted")
                 return
         self._usable = False
         self.journal.header[journal.FINISHED] = 1
@@ -311,7 +315,10 @@ class CourierClient:
             self._count_lost_spans(frames)
             frames, offset = self.journal.read(offset)
         self._stop()
-        warn("the courier keeps dying; telemetry is dropped from now on")
+        warn(
+            f"the export process has crashed {self._restarts} times. "
+            "No more telemetry will be sent; your job is unaffected"
+        )
 
     def _count_lost_spans(self, frames: list[journal.Frame]) -> None:
         ended = (frame for frame in frames if frame.kind in (_SPANS, _IMPORTANT_SPANS))

@@ -1,4 +1,4 @@
-"""Keeps the program's signals the program's own.
+"""Keeps our code from hiding or taking the job's signals.
 
 Python runs a signal handler on the main thread between any two instructions, ours included, so an
 exception that a handler raises looks like a failure of our code. In code that a job runs, every

@@ -124,7 +124,7 @@ def _stop(at_exit: bool) -> None:
         if session is not None:
             atexit.unregister(_stop)
             session.stop(at_exit)
-            _run_folder = session.host.output.run_folder
+            _run_folder = session.services.output.run_folder
             _earlier_compilations[:] = compiles.records() if compiles else []
 
 
@@ -178,7 +178,7 @@ def trace_handler(save_to: str | os.PathLike[str] | None = None) -> Callable[[An
 def run_folder() -> str | None:
     """Of the latest session, even if it has ended."""
     session = active.session
-    return session.host.output.run_folder if session else _run_folder
+    return session.services.output.run_folder if session else _run_folder
 
 
 def active_compiles() -> Compiles | None:

@@ -1,4 +1,4 @@
-"""The one guard between our code and the host."""
+"""The one guard between our code and the job."""
 
 import collections
 import functools

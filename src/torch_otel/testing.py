@@ -6,6 +6,7 @@ With pytest, the `torch_otel_spans` fixture is there as soon as torch-otel is in
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from .core import active
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
-    from .pytest_plugin import torch_otel_spans
+    torch_otel_spans: Any
 
 __all__ = [
     "CapturedSpans",
@@ -96,7 +97,7 @@ def capture(**options: Any) -> Iterator[CapturedSpans]:
 def _compiles_in_block() -> Iterator[list[Compilation]]:
     with contextlib.nullcontext() if active.session else capture():
         assert active.session is not None
-        subscribers, seen = active.session.host.compile_ended, list[Compilation]()
+        subscribers, seen = active.session.services.compile_ended, list[Compilation]()
         subscribers.add(note := lambda ended: seen.append(ended.record))
         try:
             yield seen
@@ -134,9 +135,16 @@ def assert_no_graph_breaks() -> Iterator[None]:
         raise AssertionError("\n  ".join([f"{len(found)} unexpected graph break(s):", *found]))
 
 
+def _spans_of_one_test() -> Iterator[CapturedSpans]:
+    """Instruments torch for one test, and holds its spans in memory."""
+    with capture() as captured:
+        yield captured
+
+
+@functools.cache
 def __getattr__(name: str) -> Any:
     if name == "torch_otel_spans":  # on demand, because it needs pytest
-        from .pytest_plugin import torch_otel_spans
+        import pytest
 
-        return torch_otel_spans
+        return pytest.fixture(_spans_of_one_test, name=name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

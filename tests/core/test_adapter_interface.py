@@ -23,13 +23,13 @@ def add(monkeypatch):
 class Diary(Adapter):
     """Writes down everything that it is told."""
 
-    def install(self, host):
+    def install(self, services):
         self.entries, self.tick_threads = ["install"], set()
-        host.torch_imported.add(lambda: self.entries.append("torch"))
-        host.steps.began.add(lambda step: self.entries.append(f"step {step.number}"))
-        host.compile_ended.add(lambda ended: self.entries.append(ended.record.function))
+        services.torch_imported.add(lambda: self.entries.append("torch"))
+        services.steps.began.add(lambda step: self.entries.append(f"step {step.number}"))
+        services.compile_ended.add(lambda ended: self.entries.append(ended.record.function))
 
-    def tick(self, is_slow_beat):
+    def tick(self, is_once_a_second):
         self.tick_threads.add(threading.current_thread().name)
 
     def flush(self, deadline):
@@ -57,8 +57,12 @@ def test_an_adapter_is_led_through_a_session(record, add):
 
 
 class Broken(Adapter):
-    def install(self, host):
-        for subscribers in (host.torch_imported, host.steps.exporting, host.compile_ended):
+    def install(self, services):
+        for subscribers in (
+            services.torch_imported,
+            services.steps.exporting,
+            services.compile_ended,
+        ):
             subscribers.add(self.fail)
 
     def fail(self, *_):

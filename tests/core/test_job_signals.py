@@ -107,7 +107,7 @@ def test_an_exception_while_a_window_starts_leaves_no_profiler_running(record, m
 def test_a_handler_can_stop_us_while_its_thread_holds_a_lock_that_a_tick_needs(record):
     record(exit_timeout=0.5)
     session = active.session
-    with session.host.steps.ledger._lock:
+    with session.services.steps.ledger._lock:
         wait_for(lambda: session._is_ticking)
         torch_otel.uninstrument()
     assert active.session is None

@@ -42,10 +42,10 @@ def steady(record, is_native):
         record(native_tap=is_native)
         for _ in range(FIRST):
             take_step()
-        sampler = active.session.host.steps.sampler
+        sampler = active.session.services.steps.sampler
         sampler.review_at = sampler.slow_from = sampler.keep_from = sys.maxsize
         sampler.stride = stride
-        active.session.host.steps.judge._room = 32
+        active.session.services.steps.judge._room = 32
         return sampler
 
     return start
@@ -145,7 +145,7 @@ def test_the_time_of_steps_that_were_not_kept_is_in_the_totals(record, steady):
             next(batches)
     elapsed = time.monotonic() - began
     waited = record.total("torch.step.time", {"category": "input"})
-    is_measured = active.session.host.recording.tap is not None
+    is_measured = active.session.services.recorders.tap is not None
     assert 0.12 <= waited <= elapsed if is_measured else not waited
     assert record.total("torch.step.time") >= 0.12 and not later_steps(record)
 
@@ -180,7 +180,7 @@ def test_steps_that_are_left_out_of_order_or_elsewhere(record, steady):
     contextvars.copy_context().run(next, elsewhere)
     next(elsewhere, None)
     assert record.total("torch.step.duration") == FIRST + 5
-    assert not context.get_current() and not active.session.host.steps.open
+    assert not context.get_current() and not active.session.services.steps.open
 
 
 def test_many_tasks_and_threads_lose_no_step(record, steady):
@@ -199,7 +199,7 @@ def test_many_tasks_and_threads_lose_no_step(record, steady):
         list(pool.map(lambda _: [empty_step() for _ in range(2000)], range(3)))
     asyncio.run(serve())
     assert record.total("torch.step.duration") == FIRST + 6100
-    assert not active.session.host.steps.open
+    assert not active.session.services.steps.open
 
 
 def test_a_scope_outlives_its_session(record, steady):
@@ -226,7 +226,7 @@ def test_waiting_spans_are_exported_as_any_other(record, steady):
         pass
     found, (*usual, other) = record.spans, later_steps(record)
     assert numbers(usual) == list(range(FIRST, FIRST + 20)) and not found.orphans()
-    ids = active.session.host.steps.identity.ids
+    ids = active.session.services.steps.identity.ids
     for step in usual:
         (outer,) = found.children(step)
         (inner,) = found.children(outer)

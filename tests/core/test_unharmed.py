@@ -58,7 +58,7 @@ def test_a_profiler_and_every_function_that_we_wrap_can_be_cloudpickled(record):
     record()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert type(pickle.loads(cloudpickle.dumps(torch.profiler.profile()))) is torch.profiler.profile
-    for owner, name, _, _ in active.session.host.patches._made:
+    for owner, name, _, _ in active.session.services.patches._made:
         wrapper = getattr(owner, name)
         if hasattr(wrapper, "__wrapped__") and "<locals>" not in wrapper.__qualname__:
             assert b"torch_otel" not in cloudpickle.dumps(wrapper), name

@@ -35,7 +35,7 @@ def test_an_exec_after_closing_our_descriptors_still_ends_the_job(jobs):
 
 def test_with_no_courier_to_reopen_them_from_one_line_says_why(jobs):
     result = jobs.python(PROGRAMS / "closes_descriptors.py", "no_courier")
-    assert result.stderr.count("closed the courier's files") == 1
+    assert result.stderr.count("closed the files through which we export") == 1
     assert (jobs.folder / "mine").read_bytes() == b""
 
 

@@ -6,7 +6,7 @@ from torch_otel import schema
 from torch_otel._torch.frames import FrameInfo
 from torch_otel._torch.recorder import HIT, Call, Range, StepEvents, StepTimes
 from torch_otel.adapters.calls import call_spans
-from torch_otel.adapters.compile.phases import CompileMapper, Lane
+from torch_otel.adapters.compile.phases import CompileMapper, PhaseStack
 from torch_otel.core.steps.lifecycle import Steps
 from torch_otel.core.steps.sampling import StepIdentity, StepIds, share_of_trace
 from torch_otel.core.tracing import clock
@@ -91,17 +91,17 @@ class Rank:
         with mock.patch.object(clock, "offset", 0):
             step = self.steps.begin(number)
         if compile_ms:
-            lane, frame = Lane(), FrameInfo(function, "train.py", 1)
+            stack, frame = PhaseStack(), FrameInfo(function, "train.py", 1)
             numbered = {schema.STEP_NUMBER: step.number}
             step.keep_whole()
             compile = self._mapper.start_compile(
-                lane, "dynamo", self.now, {"compile_id": "0/1"}, step, frame, numbered
+                stack, "dynamo", self.now, {"compile_id": "0/1"}, step, frame, numbered
             )
             compile.add_reasons([reason], self.now)
             for _ in range(90):
-                self._mapper.start_phase(lane, "pass", self.now)
-                self._mapper.end_phase(lane, "pass", self.now + 1)
-            self._mapper.end_phase(lane, "dynamo", self.now + compile_ms * MS)
+                self._mapper.start_phase(stack, "pass", self.now)
+                self._mapper.end_phase(stack, "pass", self.now + 1)
+            self._mapper.end_phase(stack, "dynamo", self.now + compile_ms * MS)
         self._waited = int(wait_ms * MS) + 1000
         is_nccl = not (self.collective or "").startswith("gloo")
         waited = 0 if is_nccl else self._waited

@@ -14,7 +14,7 @@ def test_without_a_working_compiler_one_line_says_so(jobs, compiler):
         TWO_CALLS, env={"CXX": compiler, "TORCH_OTEL_CACHE_DIR": str(jobs.folder / "cache")}
     )
     (line,) = our_lines(result.stderr)
-    assert "no native tap" in line
+    assert "C++ extension is not available" in line
     assert len(jobs.spans.named("torch.pregraph_bytecode")) == 2
 
 

@@ -15,7 +15,7 @@ from types import CodeType
 from torch_otel_exporters import job_signals
 
 from .._torch.circumstances import is_torchs
-from ..core.services import Adapter, Host
+from ..core.services import Adapter, Services
 from ..core.steps.open_work import OpenWork
 
 _LEAST_CPU_SHARE, _LEAST_PLACES = 0.1, 3
@@ -55,25 +55,25 @@ def _places_of(thread: threading.Thread) -> set[tuple[CodeType, int]]:
 class BusyThread(Adapter):
     """Looks once a second while there is no progress, and notes when it sees work."""
 
-    def install(self, host: Host) -> None:
-        self._host = host
+    def install(self, services: Services) -> None:
+        self._services = services
         self._progress, self._quiet_since = -1, 0.0
         self._watched = 0  # the thread whose operators are being watched, or -1 for all
         self._cpu_reading = _NO_READING
 
-    def tick(self, is_slow_beat: bool) -> None:
-        open_work = self._host.output.open_work
+    def tick(self, is_once_a_second: bool) -> None:
+        open_work = self._services.output.open_work
         if open_work and self._watched and self._watch(self._watched):
             self._note_work(open_work, is_in_torch=True)
-        if open_work and is_slow_beat:
+        if open_work and is_once_a_second:
             self._look(open_work)
 
     def _watch(self, thread: int) -> bool:
-        tap, earlier, self._watched = self._host.recording.tap, self._watched, thread
+        tap, earlier, self._watched = self._services.recorders.tap, self._watched, thread
         return bool(tap and (thread or earlier) and tap.watch_operators(thread))
 
     def _look(self, open_work: OpenWork) -> None:
-        status, steps, now = open_work.status(), self._host.steps, time.monotonic()
+        status, steps, now = open_work.status(), self._services.steps, time.monotonic()
         has_progressed, self._progress = status.progress != self._progress, status.progress
         if has_progressed or status.pause or not (steps.open or status.is_rank):
             self._quiet_since, self._cpu_reading = now, _NO_READING

@@ -7,7 +7,7 @@ from torch_otel_exporters.records import Attributes, SpanRecord
 from .. import safety, schema
 from .._torch import accelerator
 from .._torch.recorder import DeviceStep, Recorder, StepEvents
-from ..core.services import Adapter, Host
+from ..core.services import Adapter, Services
 from ..core.steps.step import Step
 
 _PATIENCE_NS, _PATIENCE_IN_A_STEP_NS = 10 * 10**9, 120 * 10**9
@@ -19,50 +19,50 @@ class DeviceTime(Adapter):
     Results are collected when a step begins, and so only ever on the job's own threads.
     """
 
-    def install(self, host: Host) -> None:
-        self._host, self._steps = host, host.steps
-        if host.options.device_time:
-            host.steps.starting.add(self._start_if_in_use)
-            host.steps.exporting.add(self._add_span)
-            host.device.captures_changed.add(self._tell_of_captures)
-            host.recording.replaced.add(self._start_again)
+    def install(self, services: Services) -> None:
+        self._services, self._steps = services, services.steps
+        if services.options.device_time:
+            services.steps.starting.add(self._start_if_in_use)
+            services.steps.exporting.add(self._add_span)
+            services.device.captures_changed.add(self._tell_of_captures)
+            services.recorders.replaced.add(self._start_again)
 
     def _start_if_in_use(self, _: bool) -> None:
-        recording, device_type = self._host.recording, accelerator.type_in_use()
-        if device_type is None or recording.recorder is None:
+        recorders, device_type = self._services.recorders, accelerator.type_in_use()
+        if device_type is None or recorders.recorder is None:
             return
-        recording.wait()
+        recorders.wait()
         self._steps.starting.include(self._start_if_in_use, False)
         self._tell_of_captures()
-        if recording.tap:
-            recording.tap.time_device(device_type)
+        if recorders.tap:
+            recorders.tap.time_device(device_type)
         self._switch(is_on=not self._has_failed())
 
     def _start_again(self, _: Recorder) -> None:
         self._steps.starting.add(self._start_if_in_use)
 
     def _switch(self, is_on: bool) -> None:
-        self._steps.device = self._host.recording.tap if is_on else None
+        self._steps.device = self._services.recorders.tap if is_on else None
         self._steps.ledger.is_in_device_time = is_on
-        self._host.output.add_facts({schema.STEP_CLOCK: "device" if is_on else "host"})
+        self._services.output.add_facts({schema.STEP_CLOCK: "device" if is_on else "host"})
 
     def _has_failed(self) -> bool:
-        tap = self._host.recording.tap
+        tap = self._services.recorders.tap
         failure = tap.device_failure().partition("\n")[0] if tap else "it needs our C++ extension"
         if failure:
             safety.say_once(f"steps are not timed on the device: {failure}")
         return bool(failure)
 
     def _tell_of_captures(self) -> None:
-        device = self._host.device
-        if tap := self._host.recording.tap:
+        device = self._services.device
+        if tap := self._services.recorders.tap:
             with device.no_new_capture:
                 tap.set_capturing(bool(device.captures))
 
-    def tick(self, is_slow_beat: bool) -> None:
+    def tick(self, is_once_a_second: bool) -> None:
         """A job that has gone idle collects nothing, so its last steps keep their host time."""
         steps = self._steps
-        if not (is_slow_beat and steps.device):
+        if not (is_once_a_second and steps.device):
             return
         if not steps.on_device and self._has_failed():
             self._switch(is_on=False)
@@ -79,16 +79,20 @@ class DeviceTime(Adapter):
             if self._has_failed():
                 steps.judge_batch()
                 self._switch(is_on=False)
-            if not steps.on_device or self._host.device.captures or time.monotonic() > give_up_at:
+            if (
+                not steps.on_device
+                or self._services.device.captures
+                or time.monotonic() > give_up_at
+            ):
                 break
             time.sleep(0.002)
 
     def after_fork(self) -> None:
-        if self._host.options.device_time:
+        if self._services.options.device_time:
             self._steps.starting.add(self._start_if_in_use)
 
     def _add_span(self, step: Step, _: StepEvents | None) -> None:
-        timed, tracer = step.on_device, self._host.tracer
+        timed, tracer = step.on_device, self._services.tracer
         if timed is None:
             return
         start, attributes = timed.start + step.clock_offset, _attributes(timed)

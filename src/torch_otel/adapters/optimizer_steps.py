@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import safety, schema
 from .._torch import autograd_threads, optimizer_hooks, untraced
-from ..core.services import Adapter, Host
+from ..core.services import Adapter, Services
 from ..core.steps.step import Step
 from ..core.tracing import clock
 
@@ -22,22 +22,22 @@ _Optimizers = dict[int, weakref.ref[Any]]  # by id(), since an optimizer need no
 class OptimizerSteps(Adapter):
     """Opens and closes the automatic step, until the program's first `step()` takes over."""
 
-    def install(self, host: Host) -> None:
-        self._steps, self._recording = host.steps, host.recording
-        self._device, self._tracer, self._output = host.device, host.tracer, host.output
-        self._enabled = host.options.auto_steps
+    def install(self, services: Services) -> None:
+        self._steps, self._recorders = services.steps, services.recorders
+        self._device, self._tracer, self._output = services.device, services.tracer, services.output
+        self._enabled = services.options.auto_steps
         self._captured: tuple[int, int] | None = None  # when, and the steps that had ended by then
         self._expected: _Optimizers = {}
         self._stepped: _Optimizers = {}
         self._last_step_at, self._trains = 0, False
-        host.recording.replaced.add(self._name_idle_collectives)
+        services.recorders.replaced.add(self._name_idle_collectives)
         self._lock = threading.RLock()
         if self._enabled:
-            hooks = (host.patches, self._optimizer_created, self._optimizer_stepped)
-            host.torch_imported.add(lambda: optimizer_hooks.install(*hooks))
-            host.recording.step_end_due.add(self._end_step)
-            host.steps.starting_explicit.add(self._give_way)
-            host.crashed.add(self._fail)
+            hooks = (services.patches, self._optimizer_created, self._optimizer_stepped)
+            services.torch_imported.add(lambda: optimizer_hooks.install(*hooks))
+            services.recorders.step_end_due.add(self._end_step)
+            services.steps.starting_explicit.add(self._give_way)
+            services.crashed.add(self._fail)
 
     def _optimizer_created(self, optimizer: Any) -> None:
         if open_work := self._output.open_work:
@@ -48,16 +48,16 @@ class OptimizerSteps(Adapter):
             self._expected[id(optimizer)] = weakref.ref(optimizer)
             if self._steps.automatic is None:
                 self._steps.begin(None, automatic=True)
-                if (tap := self._recording.tap) and not self._steps.count:
+                if (tap := self._recorders.tap) and not self._steps.count:
                     tap.watch_for_training(_MOST_OPERATORS_IN_SET_UP)
 
     def _name_idle_collectives(self, *_: object) -> None:
-        if tap := self._recording.tap:
+        if tap := self._recorders.tap:
             tap.set_idle_collectives(() if self._trains else schema.HAND_OUT_WORK)
 
     def _leave_out_set_up(self, step: Step) -> None:
         """The first step began when the optimizer was made, which may be long before training."""
-        seen = tap.watch_for_training(0) if (tap := self._recording.tap) else 0
+        seen = tap.watch_for_training(0) if (tap := self._recorders.tap) else 0
         began = min(filter(None, (seen, step.training_began)), default=0)
         if began + step.clock_offset - step.start_time > _LEAST_SET_UP_NS and began:
             step.start_after_set_up(began)
@@ -76,7 +76,7 @@ class OptimizerSteps(Adapter):
         self._last_step_at = monotonic_ns()
         expected = list(self._expected.items())
         if all(key in self._stepped or alive() is None for key, alive in expected):
-            recorder = self._recording.recorder
+            recorder = self._recorders.recorder
             if not (recorder and recorder.defer_step_end()):
                 self._end_step()
 
@@ -143,7 +143,7 @@ class OptimizerSteps(Adapter):
         self._tell_of_captured_step()
         self._enabled = False
         self._set_aside()
-        if tap := self._recording.tap:
+        if tap := self._recorders.tap:
             tap.watch_for_training(0)
 
     def _give_way(self) -> None:
@@ -153,8 +153,8 @@ class OptimizerSteps(Adapter):
             self.uninstall()
             self._steps.restart_numbers()
 
-    def tick(self, is_slow_beat: bool) -> None:
-        step, calls_go_on = self._steps.automatic, monotonic() - self._recording.last_busy < 2
+    def tick(self, is_once_a_second: bool) -> None:
+        step, calls_go_on = self._steps.automatic, monotonic() - self._recorders.last_busy < 2
         if (captured := self._captured) and clock.now() - captured[0] > _REPLAYS_AFTER_NS:
             self._tell_of_captured_step()
         patience = max(_GIVE_UP_AFTER_NS, 10 * self._steps.sampler.typical)

@@ -5,18 +5,18 @@ from typing import Any
 
 from .._torch import pause_hooks
 from .._torch.recorder import Tap
-from ..core.services import Adapter, Host
+from ..core.services import Adapter, Services
 
 
 class PauseSources(Adapter):
-    """Connects torch's functions to `Host.pauses`, and the collector to the recorder."""
+    """Connects torch's functions to `Services.pauses`, and the collector to the recorder."""
 
-    def install(self, host: Host) -> None:
-        timers = host.pauses.begin, host.pauses.end
+    def install(self, services: Services) -> None:
+        timers = services.pauses.begin, services.pauses.end
         self._on_collection: Any = None
         self._checkpoints = pause_hooks.DistributedCheckpoints(*timers)
-        host.torch_imported.add(lambda: pause_hooks.install(host.patches, *timers))
-        host.recording.replaced.add(lambda _: self._time_collections(host.recording.tap))
+        services.torch_imported.add(lambda: pause_hooks.install(services.patches, *timers))
+        services.recorders.replaced.add(lambda _: self._time_collections(services.recorders.tap))
 
     def _time_collections(self, tap: Tap | None) -> None:
         if self._on_collection in gc.callbacks:

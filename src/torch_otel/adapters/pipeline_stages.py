@@ -2,13 +2,13 @@
 
 from .. import schema
 from .._torch import pipelining
-from ..core.services import Adapter, Host
+from ..core.services import Adapter, Services
 
 
 class PipelineStages(Adapter):
-    def install(self, host: Host) -> None:
-        self._output, self._stages = host.output, set[int]()
-        self._cancel = pipelining.watch(host.patches, self._add)
+    def install(self, services: Services) -> None:
+        self._output, self._stages = services.output, set[int]()
+        self._cancel = pipelining.watch(services.patches, self._add)
 
     def _add(self, stage: int) -> None:
         self._stages.add(stage)

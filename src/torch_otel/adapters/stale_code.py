@@ -16,7 +16,7 @@ from .._torch.assumptions import Assumptions, first_hook_id
 from .._torch.guard_text import readable, without_literals
 from .._torch.recorder import Recorder
 from ..compilation import Compilation
-from ..core.services import Adapter, Host
+from ..core.services import Adapter, Services
 from ..core.tracing import clock
 
 _INTERVAL = 1.0
@@ -34,27 +34,27 @@ class _Watched(NamedTuple):
 class StaleCode(Adapter):
     """Compares what each region last saw with what it was compiled for, once a second at most."""
 
-    def install(self, host: Host) -> None:
-        self._host, self._recording = host, host.recording
+    def install(self, services: Services) -> None:
+        self._services, self._recorders = services, services.recorders
         self._watched: list[_Watched] = []
         self._checked_hook_ids: dict[int, int] = {}
         self._reported: set[tuple[str, str]] = set()
         self._next_check = 0.0
         self._lock = threading.RLock()
-        host.compile_ended.add(lambda ended: self._watch(ended.record, ended.assumptions))
-        host.steps.exporting.add(lambda step, _: self._check(step))
-        host.recording.replacing.add(lambda *_: self._check(force=True))
-        host.recording.replaced.add(self._watch_again)
+        services.compile_ended.add(lambda ended: self._watch(ended.record, ended.assumptions))
+        services.steps.exporting.add(lambda step, _: self._check(step))
+        services.recorders.replacing.add(lambda *_: self._check(force=True))
+        services.recorders.replaced.add(self._watch_again)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def tick(self, is_slow_beat: bool) -> None:
-        if is_slow_beat:
+    def tick(self, is_once_a_second: bool) -> None:
+        if is_once_a_second:
             self._check()
 
     def flush(self, deadline: float) -> None:
-        steps = self._host.steps
+        steps = self._services.steps
         self._check(steps.parent() if steps.current() else None, force=True)
 
     def _watch_again(self, recorder: Recorder) -> None:
@@ -63,7 +63,7 @@ class StaleCode(Adapter):
             self._watch(record, assumed)
 
     def _watch(self, record: Compilation, assumed: Assumptions | None) -> None:
-        recorder, slot = self._recording.recorder, self._recording.slots.get(record.id or "")
+        recorder, slot = self._recorders.recorder, self._recorders.slots.get(record.id or "")
         if recorder and slot and assumed and (assumed.methods or assumed.hookless):
             recorder.watch(slot, [(method.owner, method.name) for method in assumed.methods])
             self._checked_hook_ids[slot] = recorder.last_run(slot).next_hook_id
@@ -85,8 +85,8 @@ class StaleCode(Adapter):
             self._lock.release()
 
     def _changes(self, watched: _Watched) -> Iterator[tuple[str, str]]:
-        assert self._recording.recorder is not None
-        addresses, next_hook_id = self._recording.recorder.last_run(watched.slot)
+        assert self._recorders.recorder is not None
+        addresses, next_hook_id = self._recorders.recorder.last_run(watched.slot)
         for method, address in zip(watched.assumed.methods, addresses, strict=True):
             if address != method.address and method.owner() is not None:
                 yield "method", method.label
@@ -97,7 +97,7 @@ class StaleCode(Adapter):
                 hook_id = None if module is None else first_hook_id(module)
                 if hook_id is not None and hook_id < next_hook_id:
                     name = readable(source)
-                    name = name if self._host.tracer.capture_values else without_literals(name)
+                    name = name if self._services.tracer.capture_values else without_literals(name)
                     yield "hook", f"{name} ({type(module).__name__})"
 
     def _report(
@@ -109,10 +109,12 @@ class StaleCode(Adapter):
             schema.COMPILE_ID: record.id,
             schema.FUNCTION: record.function,
         }
-        span = self._host.tracer.start(schema.STALE_CODE, parent, start, attributes, important=True)
+        span = self._services.tracer.start(
+            schema.STALE_CODE, parent, start, attributes, important=True
+        )
         span.add_event(schema.STALE, attributes)
         span.end()
-        self._host.meters.add(schema.STALE_FINDS, 1)
+        self._services.meters.add(schema.STALE_FINDS, 1)
         change = f"{target} was replaced" if kind == "method" else f"a hook was added to {target}"
         safety.say(
             f"{change} after {record.function} was compiled, and the compiled code ran without "

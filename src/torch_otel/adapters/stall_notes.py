@@ -10,7 +10,7 @@ import traceback
 from typing import Any
 
 from .._torch import flight_recorder
-from ..core.services import Adapter, Host
+from ..core.services import Adapter, Services
 from ..core.steps.open_work import OpenWork
 
 _STACKS_AFTER, _COLLECTIVES_AFTER = 1.5, 3.5  # seconds, just ahead of the courier's records
@@ -20,14 +20,14 @@ _MAX_FRAMES, _MAX_THREADS = 60, 3
 class StallNotes(Adapter):
     """Leaves a note in the open work. It needs the GIL, so the courier never waits for one."""
 
-    def install(self, host: Host) -> None:
-        self._host = host
+    def install(self, services: Services) -> None:
+        self._services = services
         self._progress, self._since, self._due = -1, 0.0, 0.0
         self._collectives: dict[str, Any] | None = None
 
-    def tick(self, is_slow_beat: bool) -> None:
-        open_work, steps = self._host.output.open_work, self._host.steps
-        if not (is_slow_beat and open_work):
+    def tick(self, is_once_a_second: bool) -> None:
+        open_work, steps = self._services.output.open_work, self._services.steps
+        if not (is_once_a_second and open_work):
             return
         status, now = open_work.status(), time.monotonic()
         if status.progress != self._progress:
@@ -39,14 +39,14 @@ class StallNotes(Adapter):
             # A compile may be capturing a CUDA graph, which a query of an event would break.
             is_safe = status.pause != "compile" and quiet >= _COLLECTIVES_AFTER
             if self._collectives is None and is_safe:
-                with self._host.device.no_new_capture:
-                    if not self._host.device.captures:
+                with self._services.device.no_new_capture:
+                    if not self._services.device.captures:
                         self._collectives = {}  # one try, even if it fails
                         self._collectives = flight_recorder.state_now()
             self._leave_note(open_work)
 
     def _leave_note(self, open_work: OpenWork) -> None:
-        steps = list(self._host.steps.open.values())[:_MAX_THREADS]
+        steps = list(self._services.steps.open.values())[:_MAX_THREADS]
         wanted = {step.thread for step in steps} or {threading.main_thread().ident or 0}
         ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
         stacks = {

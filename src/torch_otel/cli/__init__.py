@@ -115,7 +115,7 @@ def _parser() -> _Parser:
     profile.add_value("--wait", "SECONDS", positive, "for the next step to begin (default: 30)", 30)
     profile.add_switch("--list", "only list the jobs")
 
-    doctor = command("doctor", "check hooks and endpoint; build the tap now")
+    doctor = command("doctor", "check hooks and endpoint; build the C++ extension now")
     doctor.add_endpoint()
     doctor.add_switch("--device", "prove device time, profiles and graph captures here instead")
     return parser

@@ -31,10 +31,13 @@ def _check_tap() -> Check:
         build = TapBuild()
         build.start(retry=True)
         if build.load(_BUILD_WAIT) is None:
-            return NOTE, "native tap: still being built"
+            return NOTE, "native tap (our C++ extension): still being built"
     except (TapUnavailable, OSError) as error:
-        return NOTE, f"native tap: {error}; the Python fallback is used, without lookup times"
-    return OK, f"native tap: {build.library}"
+        return (
+            NOTE,
+            f"native tap (our C++ extension): {error}; the Python fallback is used, without lookup times",
+        )
+    return OK, f"native tap (our C++ extension): {build.library}"
 
 
 def _check_hooks(native: bool) -> Iterator[Check]:
@@ -51,12 +54,12 @@ def _check_hooks(native: bool) -> Iterator[Check]:
             return
         self_test.compile_and_call()
         yield (
-            (OK, "courier: wrote a run folder")
+            (OK, "courier (the export process): wrote a run folder")
             if api.flush(30)
-            else (FAIL, "courier: it did not answer")
+            else (FAIL, "courier (the export process): it did not answer")
         )
-        hooks = session.host.recording.hooks
-        status = session.host.patches.status | (hooks.patches.status if hooks else {})
+        hooks = session.services.recorders.hooks
+        status = session.services.patches.status | (hooks.patches.status if hooks else {})
         api.uninstrument()
     yield OK, f"hooks: {', '.join(name for name, problem in status.items() if not problem)}"
     yield from (
@@ -104,11 +107,13 @@ def _ignored_variables(options: Options, environment: Environment) -> list[str]:
 
 def _checks(arguments: argparse.Namespace) -> Iterator[Check]:
     options, endpoints, environment = configure(arguments)
-    tap = _check_tap() if options.native_tap else (NOTE, "native tap: turned off")
+    tap = (
+        _check_tap() if options.native_tap else (NOTE, "native tap (our C++ extension): turned off")
+    )
     self_test.load_torch()
     yield OK, f"torch {process_facts.version()} on Python {platform.python_version()}"
     if arguments.device:  # for a bug report, so without this machine's paths and addresses
-        yield (OK, "native tap: built") if tap[0] == OK else tap
+        yield (OK, "native tap (our C++ extension): built") if tap[0] == OK else tap
         yield from device_checks.checks()
         return
     yield tap

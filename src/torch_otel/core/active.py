@@ -19,14 +19,14 @@ openers: dict[str, Callable[[Any], Any]] = {}  # the session's; see `Services.op
 def replace(new: Session | None) -> Session | None:
     """Returns the session that was active."""
     global session, openers
-    old, session, openers = session, new, new.host.openers if new else {}
+    old, session, openers = session, new, new.services.openers if new else {}
     return old
 
 
 @untraced.mark
 def _before_fork() -> None:
     if session:
-        safety.shielded(session.host.steps.keep_steps_with_spans)()
+        safety.shielded(session.services.steps.keep_steps_with_spans)()
 
 
 @untraced.mark

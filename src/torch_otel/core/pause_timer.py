@@ -5,7 +5,7 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from .output.output import Output
-from .recorder_manager import Recording
+from .recorder_manager import RecorderManager
 from .steps.lifecycle import Steps
 from .steps.step import Step
 
@@ -19,11 +19,11 @@ class Pause(NamedTuple):
     thread: int
 
 
-class Pauses:
+class PauseTimer:
     """Of nested pauses the outermost counts, so that categories never overlap."""
 
-    def __init__(self, steps: Steps, recording: Recording, output: Output) -> None:
-        self._steps, self._recording, self._output = steps, recording, output
+    def __init__(self, steps: Steps, recorders: RecorderManager, output: Output) -> None:
+        self._steps, self._recorders, self._output = steps, recorders, output
         self._open: dict[int, Pause] = {}
 
     def after_fork(self) -> None:
@@ -38,7 +38,7 @@ class Pauses:
         pause = self._open[thread] = Pause(category, monotonic_ns(), step, thread)
         if step and category in _SIGNS_OF_TRAINING and not step.training_began:
             step.training_began = pause.start
-        if step and (tap := self._recording.tap):
+        if step and (tap := self._recorders.tap):
             tap.begin_pause(step.token)
         self._show()
         return pause
@@ -52,7 +52,7 @@ class Pauses:
         self._show()
         elapsed = monotonic_ns() - start if elapsed is None else elapsed
         if step and not step.ended:
-            tap = self._recording.tap
+            tap = self._recorders.tap
             step.add_time(category, tap.end_pause(step.token, elapsed) if tap else elapsed)
         elif step is None and self._steps.count:
             between = self._steps.ledger.between_steps
@@ -63,7 +63,7 @@ class Pauses:
         step, outer = self._steps.paying(), self._open.get(threading.get_ident())
         if step and not (outer and outer.step is step):
             step.add_time(category, end - start)
-            if tap := self._recording.tap:
+            if tap := self._recorders.tap:
                 tap.add_past_pause(step.token, start, end)
 
     def _show(self) -> None:

@@ -28,7 +28,7 @@ class Region(NamedTuple):
     ends_step: bool = False  # an optimizer's step is inlined in it
 
 
-class Recording:
+class RecorderManager:
     """Builds and swaps the recorder, and knows which cache entry each of its slots stands for.
 
     `recorder` is None until torch is imported. Read it anew each time, since it may be replaced.
@@ -111,7 +111,9 @@ class Recording:
             self._may_wait = False
             self.poll(self._options.tap_wait)
             if self._build:
-                safety.say("the native tap is still being built; lookups are timed once it is")
+                safety.say(
+                    "our C++ extension is still being built; lookups and waits are timed once it is"
+                )
 
     def poll(self, wait: float = 0.0) -> None:
         build = self._build
@@ -146,8 +148,9 @@ class Recording:
     def _give_up(self, error: Exception) -> None:
         self._build = None
         safety.say_once(
-            f"no native tap: {error}. Compiled calls are still counted and timed; cache lookup "
-            "time comes from profile() windows only"
+            f"our C++ extension is not available ({error}). DataLoader and collective waits, straggler "
+            "detection and lookup times are off; compiles and calls are still recorded. "
+            "Run `torch-otel doctor`"
         )
 
     def after_fork(self) -> None:

@@ -1,4 +1,4 @@
-"""The two interfaces between the core and its sources of data: `Adapter` and `Host`."""
+"""The two interfaces between the core and its sources of data: `Adapter` and `Services`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,24 +10,24 @@ from ..subscribers import Subscribers
 from .device import Device
 from .output.options import Options
 from .output.output import Output
-from .pause_timer import Pauses
-from .recorder_manager import Recording
+from .pause_timer import PauseTimer
+from .recorder_manager import RecorderManager
 from .steps.lifecycle import Steps
 from .tracing.span import Span
 
 
 class CompileEnded(NamedTuple):
-    """What `Host.compile_ended` tells."""
+    """What `Services.compile_ended` tells."""
 
     record: Compilation
     outer: Span | None  # the phase of another compile that this one ran inside
     assumptions: Assumptions | None  # if it made a cache entry
 
 
-class Host:
+class Services:
     """All that an adapter may use. Adapters reach each other only through its subscribers.
 
-    Step events are on `steps`, and the recorder's on `recording`. Patches and subscriptions end
+    Step events are on `steps`, and the recorder's on `recorders`. Patches and subscriptions end
     with the session, so an adapter need not undo them.
     """
 
@@ -35,8 +35,8 @@ class Host:
         self.options, self.output = options, output
         self.tracer, self.meters = output.tracer, output.meters
         self.steps = Steps(self.tracer, self.meters, options.span_budget, output.step_identity())
-        self.recording = Recording(options)
-        self.pauses = Pauses(self.steps, self.recording, output)
+        self.recorders = RecorderManager(options)
+        self.pauses = PauseTimer(self.steps, self.recorders, output)
         self.patches, self.device = Patches(), Device()
         # What `with step():`, `with span():` and `with profile():` call as they are entered.
         self.openers: dict[str, Callable[[Any], Any]] = {
@@ -61,17 +61,17 @@ class Host:
 class Adapter:
     """One source of data. An exception in any method is counted, and stops no other adapter."""
 
-    def install(self, host: Host) -> None:
+    def install(self, services: Services) -> None:
         """Set up, and subscribe. Torch may not have been imported yet."""
         raise NotImplementedError
 
     def uninstall(self) -> None:
         """Stop, and end whatever is open. One last `flush` follows."""
 
-    def tick(self, is_slow_beat: bool) -> bool | None:
+    def tick(self, is_once_a_second: bool) -> bool | None:
         """On the background thread, up to four times a second. The job waits for the GIL meanwhile.
 
-        System calls belong on the slow beat, once a second. Return True to be called again soon.
+        System calls belong in the tick that comes once a second. Return True to be called again soon.
         """
 
     def flush(self, deadline: float) -> bool | None:

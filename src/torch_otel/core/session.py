@@ -16,18 +16,18 @@ from .ignored_termination import IgnoredTermination
 from .output import identity
 from .output.options import Options
 from .output.output import Output
-from .services import Adapter, Host
+from .services import Adapter, Services
 from .steps.open_work import Fate
 from .steps.sampling import FIRST_STEPS
 from .tracing import clock
 
 A = TypeVar("A", bound=Adapter)
-_TICK, _SLOW_BEAT = 0.25, 1.0
+_TICK, _ONE_SECOND = 0.25, 1.0
 _TURNS_PER_TICK, _PAUSE_BETWEEN_TURNS = 100, 0.005
 
 
 class Session:
-    """Builds the host, and leads its adapters through start, ticks, flushes, forks and the end.
+    """Builds the services, and leads its adapters through start, ticks, flushes, forks and the end.
 
     It owns the thread that ticks them, and knows nothing of any adapter but its interface.
     """
@@ -36,7 +36,7 @@ class Session:
         self, options: Options, arguments: Mapping[str, Any], environment: Environment
     ) -> None:
         self.arguments = arguments
-        self.host = Host(options, Output(options, arguments, environment))
+        self.services = Services(options, Output(options, arguments, environment))
         self._adapters: list[Adapter] = []
         self._cancels: list[Callable[[], None]] = []
         self._stopping = threading.Event()
@@ -45,22 +45,26 @@ class Session:
 
     @safety.shielded
     def start(self, kinds: Iterable[type[Adapter]]) -> None:
-        host = self.host
-        host.torch_imported.add(host.recording.start)
-        host.torch_imported.add(lambda: host.device.watch_captures(host.patches))
-        host.torch_imported.add(lambda: process_group.watch(host.patches, self._learn_rank))
-        host.dynamo_imported.add(host.recording.hook_dynamo)
-        host.recording.replacing.add(host.steps.use)
-        self._ending.watch(host.patches, self._leave_on_purpose)
+        services = self.services
+        services.torch_imported.add(services.recorders.start)
+        services.torch_imported.add(lambda: services.device.watch_captures(services.patches))
+        services.torch_imported.add(lambda: process_group.watch(services.patches, self._learn_rank))
+        services.dynamo_imported.add(services.recorders.hook_dynamo)
+        services.recorders.replacing.add(services.steps.use)
+        self._ending.watch(services.patches, self._leave_on_purpose)
         # The program may flush or shut down its provider itself, and expects every span there.
         for name in ("force_flush", "shutdown"):
-            if hasattr(provider := host.output.provider, "__dict__") and hasattr(provider, name):
-                host.patches.observe(provider, name, lambda *_, **__: host.steps.judge_batch())
-        host.steps.starting.add(self._before_step)
-        host.compile_starting.add(self._learn_rank)
+            if hasattr(provider := services.output.provider, "__dict__") and hasattr(
+                provider, name
+            ):
+                services.patches.observe(
+                    provider, name, lambda *_, **__: services.steps.judge_batch()
+                )
+        services.steps.starting.add(self._before_step)
+        services.compile_starting.add(self._learn_rank)
         for kind in kinds:
             safety.shielded(self._install)(kind)
-        host.output.learn_rank()
+        services.output.learn_rank()
         self._apply_identity()
         safety.start_thread("torch-otel", self._tick_until_stopped)
         if (
@@ -72,25 +76,25 @@ class Session:
 
     def _install(self, kind: type[Adapter]) -> None:
         adapter = kind()
-        adapter.install(self.host)
+        adapter.install(self.services)
         self._adapters.append(adapter)
 
     def _torch_imported(self) -> None:
-        self.host.torch_imported.notify()
-        self._cancels.append(when_imported("torch._dynamo", self.host.dynamo_imported.notify))
+        self.services.torch_imported.notify()
+        self._cancels.append(when_imported("torch._dynamo", self.services.dynamo_imported.notify))
 
     def adapter(self, kind: type[A]) -> A | None:
         """For the public functions that belong to one adapter. None if its install failed."""
         return next((adapter for adapter in self._adapters if isinstance(adapter, kind)), None)
 
     def _leave_on_purpose(self) -> None:
-        if open_work := self.host.output.open_work:
+        if open_work := self.services.output.open_work:
             open_work.show_fate(Fate.LEAVES_ON_PURPOSE)
 
     # ---- Identity. The rank may become known, or a worker turn out to be a rank, after the start.
 
     def _before_step(self, is_explicit: bool) -> None:
-        steps, output = self.host.steps, self.host.output
+        steps, output = self.services.steps, self.services.output
         if output.shares_a_courier and (is_explicit or steps.count):
             output.become_a_job()
             self._apply_identity()
@@ -100,27 +104,29 @@ class Session:
         if steps.count:  # until now, a process group could have settled it
             output.warn_if_ranks_are_apart()
         if steps.count >= FIRST_STEPS and not output.shares_a_courier:
-            steps.starting.include(self._before_step, False)  # the slow beat is enough from here on
+            steps.starting.include(self._before_step, False)  # once a second is enough from here on
 
     def _learn_rank(self) -> None:
-        if self.host.output.learn_rank():
+        if self.services.output.learn_rank():
             self._apply_identity()
 
     def _apply_identity(self) -> None:
-        self.host.steps.identify(self.host.output.step_identity(), self.host.output.open_work)
-        if self.host.output.open_work:
-            self.host.output.open_work.show_rank(self.host.output.identity.is_distributed)
-        self.host.identity_changed.notify()
+        self.services.steps.identify(
+            self.services.output.step_identity(), self.services.output.open_work
+        )
+        if self.services.output.open_work:
+            self.services.output.open_work.show_rank(self.services.output.identity.is_distributed)
+        self.services.identity_changed.notify()
 
     # ---- The background thread. It sleeps nearly always: while it runs, the job waits for the GIL.
 
     def _tick_until_stopped(self) -> None:
-        steps, pause, since_beat, count = self.host.steps, _TICK, 0.0, 0
+        steps, pause, since_second, count = self.services.steps, _TICK, 0.0, 0
         while not self._stopping.wait(pause):
-            since_beat = 0.0 if since_beat + pause >= _SLOW_BEAT else since_beat + pause
-            self._while_running(self.host.recording.poll)
-            busy = [a for a in self._adapters if self._while_running(a.tick, not since_beat)]
-            for work in () if since_beat else (self._catch_up, self.host.output.publish):
+            since_second = 0.0 if since_second + pause >= _ONE_SECOND else since_second + pause
+            self._while_running(self.services.recorders.poll)
+            busy = [a for a in self._adapters if self._while_running(a.tick, not since_second)]
+            for work in () if since_second else (self._catch_up, self.services.output.publish):
                 self._stopping.wait(_PAUSE_BETWEEN_TURNS)  # so that no short step pays for all
                 self._while_running(work)
             for _ in range(_TURNS_PER_TICK):
@@ -129,8 +135,8 @@ class Session:
                 busy = [adapter for adapter in busy if self._while_running(adapter.tick, False)]
             # Steps make their own spans, which leaves only the metrics to wake up for.
             is_stepping, count = steps.count != count, steps.count
-            pause = _SLOW_BEAT if is_stepping and not steps.ended else _TICK
-        self.host.thread_stopping.notify()
+            pause = _ONE_SECOND if is_stepping and not steps.ended else _TICK
+        self.services.thread_stopping.notify()
 
     def _while_running(self, work: Callable[..., bool | None], *arguments: Any) -> bool:
         self._is_ticking = True
@@ -148,15 +154,15 @@ class Session:
     def _catch_up(self) -> None:
         clock.follow_wall_clock()
         self._learn_rank()
-        self.host.tracer.end_unfinished()
+        self.services.tracer.end_unfinished()
         is_ending = self._termination.was_asked_for()
         self._count_steps()
-        if is_ending and (courier := self.host.output.courier):
-            self.host.output.publish()
+        if is_ending and (courier := self.services.output.courier):
+            self.services.output.publish()
             courier.ship_now()
 
     def _count_steps(self) -> None:
-        steps, output = self.host.steps, self.host.output
+        steps, output = self.services.steps, self.services.output
         steps.judge_batch()
         steps.ledger.count(steps.sampler.typical)
         output.keep_in_run_folder(steps.ledger.take_lists())
@@ -168,21 +174,21 @@ class Session:
     def _flush_adapters(self, deadline: float) -> bool:
         self._catch_up()
         results = [safety.shielded(adapter.flush)(deadline) for adapter in self._adapters]
-        self.host.steps.stop_waiting_for_device(list(self.host.steps.on_device))
+        self.services.steps.stop_waiting_for_device(list(self.services.steps.on_device))
         self._count_steps()
-        self.host.output.publish()
+        self.services.output.publish()
         return False not in results
 
     @safety.shielded
     def flush(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         is_complete = self._wait_for_tick(deadline) and self._flush_adapters(deadline)
-        return self.host.output.flush(deadline) and is_complete
+        return self.services.output.flush(deadline) and is_complete
 
     def stop(self, at_exit: bool) -> None:
         if self._stopping.is_set():
             return
-        host, deadline = self.host, time.monotonic() + self.host.options.exit_timeout
+        services, deadline = self.services, time.monotonic() + self.services.options.exit_timeout
         self._stopping.set()
         ending = self._ending.ending() if at_exit else Ending(None if sys.exc_info()[1] else False)
         try:
@@ -192,40 +198,45 @@ class Session:
                 safety.shielded(self._flush_adapters)(deadline)
         finally:  # a signal handler may raise while a flush waits
             undos = (
-                host.patches.undo,
-                host.recording.stop,
-                host.steps.forget,
+                services.patches.undo,
+                services.recorders.stop,
+                services.steps.forget,
                 self._termination.stop,
             )
             for undo in (*self._cancels, *undos):
                 safety.shielded(undo)()
-            safety.shielded(host.output.close)(deadline, at_exit, bool(ending.has_failed))
+            safety.shielded(services.output.close)(deadline, at_exit, bool(ending.has_failed))
 
     def _end_open_work(self, ending: Ending, at_exit: bool) -> None:
-        self.host.tracer.end_unfinished()
+        self.services.tracer.end_unfinished()
         if ending.error is not None:
-            self.host.crashed.notify(ending.error)
+            self.services.crashed.notify(ending.error)
         elif ending.has_failed is False or (ending.has_failed is None and at_exit):
-            self.host.ending_in_order.notify(ending.has_failed is False)
+            self.services.ending_in_order.notify(ending.has_failed is False)
         for adapter in self._adapters:
             safety.shielded(adapter.uninstall)()
         profiler.close_long_ranges()
-        self.host.steps.keep_steps_with_spans()
+        self.services.steps.keep_steps_with_spans()
         # After a failure, open steps are left to the courier, which reports them as interrupted.
-        for step in () if ending.has_failed else list(self.host.steps.open.values()):
+        for step in () if ending.has_failed else list(self.services.steps.open.values()):
             step.set_attribute(schema.UNFINISHED, True)
             step.finish(step.now())
 
     def after_fork(self) -> None:
         if self._stopping.is_set():
             return
-        host = self.host
+        services = self.services
         self._is_ticking, self._stopping = False, threading.Event()
-        parts: tuple[Any, ...] = (host.output, host.recording, host.steps, host.pauses)
-        parts += (host.device, self._termination, self._ending, *self._adapters)
+        parts: tuple[Any, ...] = (
+            services.output,
+            services.recorders,
+            services.steps,
+            services.pauses,
+        )
+        parts += (services.device, self._termination, self._ending, *self._adapters)
         for part in parts:
             safety.shielded(part.after_fork)()
-        host.steps.starting.add(self._before_step)
+        services.steps.starting.add(self._before_step)
         safety.start_thread("torch-otel", self._tick_until_stopped)
         if util := sys.modules.get("multiprocessing.util"):
             util.register_after_fork(self, Session._finish_with_child)

@@ -34,7 +34,7 @@ model(x)
 for size in range(2, 12):
     limited(torch.ones(size))
 assert (
-    active.session.host.recording.recorder.__name__ == "torch_otel_tap"
+    active.session.services.recorders.recorder.__name__ == "torch_otel_tap"
     and sys.argv[1] in Path("/proc/self/maps").read_text()
 )
 

@@ -6,7 +6,7 @@ import time
 
 from ... import schema
 from ..._torch.recorder import MAX_LOOSE, Call, Durations, Recorder, StepEvents
-from ...core.services import Adapter, Host
+from ...core.services import Adapter, Services
 from ...core.steps.sampling import SPAN_SECONDS
 from ...core.steps.step import Step
 from ...core.tracing import clock
@@ -23,26 +23,26 @@ class Calls(Adapter):
     A step's calls are exported with the step. Those outside steps are drained in the background.
     """
 
-    def install(self, host: Host) -> None:
-        self._host, self._recording = host, host.recording
+    def install(self, services: Services) -> None:
+        self._services, self._recorders = services, services.recorders
         self._labels: dict[int, Labels] = {}
         self._credit, self._granted_at = 0.0, time.monotonic()
         self._waiting: collections.deque[list[Call]] = collections.deque()
         self._lock = threading.RLock()
-        host.steps.exporting.add(self._emit_step)
-        host.recording.replacing.add(lambda *_: self.flush(0))
-        host.recording.replaced.add(self._start_afresh)
-        host.identity_changed.add(lambda: self._grant(0))
-        host.compile_began.add(lambda *_: self._drain(_CALLS_PER_TURN))
+        services.steps.exporting.add(self._emit_step)
+        services.recorders.replacing.add(lambda *_: self.flush(0))
+        services.recorders.replaced.add(self._start_afresh)
+        services.identity_changed.add(lambda: self._grant(0))
+        services.compile_began.add(lambda *_: self._drain(_CALLS_PER_TURN))
 
     def after_fork(self) -> None:
         self._waiting.clear()
         self._lock = threading.RLock()
 
-    def tick(self, is_slow_beat: bool) -> bool:
+    def tick(self, is_once_a_second: bool) -> bool:
         earlier, self._granted_at = self._granted_at, time.monotonic()
         self._grant(self._granted_at - earlier)
-        if is_slow_beat:
+        if is_once_a_second:
             self._count()
         return self._drain(_CALLS_PER_TURN)
 
@@ -56,13 +56,13 @@ class Calls(Adapter):
 
     def _labels_of(self, slot: int) -> Labels:
         if slot not in self._labels:
-            compile_id, function, keys, _ = self._recording.region(slot)
-            named = self._host.tracer.clean({schema.FUNCTION: function})
+            compile_id, function, keys, _ = self._recorders.region(slot)
+            named = self._services.tracer.clean({schema.FUNCTION: function})
             known = named if compile_id in ("", "?") else {**named, schema.COMPILE_ID: compile_id}
             function = named.get(schema.FUNCTION)
             suffix = f" {function}" if function else ""
             self._labels[slot] = Labels(
-                function=self._host.meters.function_label(function or schema.UNKNOWN_FUNCTION),
+                function=self._services.meters.function_label(function or schema.UNKNOWN_FUNCTION),
                 suffix=suffix,
                 lookup_name=schema.LOOKUP + suffix,
                 region_name=schema.REGION + suffix,
@@ -74,8 +74,8 @@ class Calls(Adapter):
 
     def _grant(self, seconds: float) -> None:
         """Let calls outside steps spend the budget of the time that has passed."""
-        budget, recorder = self._host.options.span_budget, self._recording.recorder
-        reports_detail = self._host.steps.identity.share.reports_detail
+        budget, recorder = self._services.options.span_budget, self._recorders.recorder
+        reports_detail = self._services.steps.identity.share.reports_detail
         rate = budget / (SPAN_SECONDS * SPANS_PER_CALL) if reports_detail else 0
         whole, self._credit = divmod(self._credit + rate * seconds, 1)
         if recorder and budget >= 1:
@@ -84,8 +84,8 @@ class Calls(Adapter):
             recorder.grant(int(whole), min(int(rate * _BURST_SECONDS), MAX_LOOSE))
 
     def _count(self) -> None:
-        add = self._host.meters.add
-        for counts in self._recording.take_counts():
+        add = self._services.meters.add
+        for counts in self._recorders.take_counts():
             function = self._labels_of(counts.slot).function
             for result, count in (("hit", counts.hits), ("eager", counts.eager)):
                 if count:
@@ -101,18 +101,18 @@ class Calls(Adapter):
     def _drain(self, most: int | None = None) -> bool:
         """Make spans of calls outside steps, about `most` of them. True if some are left."""
         with self._lock:
-            if recorder := self._recording.recorder:
+            if recorder := self._recorders.recorder:
                 self._waiting += _whole_calls(recorder.take_calls(clock.offset))
             calls: list[Call] = []
             while self._waiting and (most is None or len(calls) < most):
                 calls += self._waiting.popleft()
             if calls:
-                call_spans.emit_calls(self._host.tracer, self._labels_of, calls)
+                call_spans.emit_calls(self._services.tracer, self._labels_of, calls)
             return bool(self._waiting)
 
     def _emit_step(self, step: Step, events: StepEvents | None) -> None:
         if events:
-            call_spans.emit_step(self._host.tracer, self._labels_of, step, events)
+            call_spans.emit_step(self._services.tracer, self._labels_of, step, events)
 
 
 def _whole_calls(calls: list[Call]) -> list[list[Call]]:

@@ -18,13 +18,13 @@ from ..._torch.guard_tree import Census, Diagnosis, LeafFailure
 from ..._torch.traced_graph import TracedGraph
 from ...compilation import Compilation
 from ...core.recorder_manager import Region
-from ...core.services import Adapter, CompileEnded, Host
+from ...core.services import Adapter, CompileEnded, Services
 from ...core.tracing import clock
 from . import advice, cuda_graphs
 from .causes import Cause
 from .compile_span import CompileSpan, Failure, Fields
 from .explanation import MAX_CAUSES
-from .phases import RUN_TIME_KINDS, CompileMapper, Lane, root_kind, starts_compile
+from .phases import RUN_TIME_KINDS, CompileMapper, PhaseStack, root_kind, starts_compile
 from .root_causes import Comparison
 from .skipped_calls import SkippedCalls
 from .waits import CompileWaits
@@ -46,19 +46,19 @@ class Compiles(Adapter):
     and the slot under which the recorder will count the new entry's calls.
     """
 
-    def install(self, host: Host) -> None:
-        self._host, self._tracer, self._meters = host, host.tracer, host.meters
-        self._mapper = CompileMapper(host.tracer, self._finished)
-        self._records = collections.deque[Compilation](maxlen=host.options.max_compilations)
+    def install(self, services: Services) -> None:
+        self._services, self._tracer, self._meters = services, services.tracer, services.meters
+        self._mapper = CompileMapper(services.tracer, self._finished)
+        self._records = collections.deque[Compilation](maxlen=services.options.max_compilations)
         # Apart, or the hundreds of kernels that a first step tunes would push the compiles out.
         self._run_time_records = self._records.copy()
         self._assumed: dict[int, Assumptions] = {}
         self._local = threading.local()
-        self._skipped, self._waits = SkippedCalls(host), CompileWaits(host)
+        self._skipped, self._waits = SkippedCalls(services), CompileWaits(services)
         self._last_causes: dict[str, list[Cause]] = {}
         self._limit_set = 0, 0  # the thread that last set the recompile limit, and to what
         self._hooks: CompileHooks | None = None
-        host.dynamo_imported.add(self._hook_dynamo)
+        services.dynamo_imported.add(self._hook_dynamo)
 
     def uninstall(self) -> None:
         global _exported_until_us
@@ -66,7 +66,7 @@ class Compiles(Adapter):
             self._hooks.cancel()
             _exported_until_us = time.time_ns() // 1000
 
-    def tick(self, is_slow_beat: bool) -> None:
+    def tick(self, is_once_a_second: bool) -> None:
         self._skipped.publish(is_flush=False)
 
     def flush(self, deadline: float) -> None:
@@ -77,15 +77,15 @@ class Compiles(Adapter):
 
     def _hook_dynamo(self) -> None:
         earlier = []
-        with self._host.patches.feature("earlier compiles"):
+        with self._services.patches.feature("earlier compiles"):
             earlier = compile_hooks.earlier_metrics()
-        self._hooks = CompileHooks(self, self._host.patches)
+        self._hooks = CompileHooks(self, self._services.patches)
         for fields in earlier:
             if (fields.get("start_time_us") or 0) > _exported_until_us:
                 self._mapper.from_metrics(fields)
             elif fields.get("co_name"):  # its calls still need a name
                 name = frames.split_resume_name(fields["co_name"])[0]
-                self._host.recording.register(Region(str(fields["compile_id"]), name))
+                self._services.recorders.register(Region(str(fields["compile_id"]), name))
 
     def records(self) -> list[Compilation]:
         late = list(self._run_time_records)
@@ -99,38 +99,42 @@ class Compiles(Adapter):
         self._mapper.mark_warm(clock.now())
 
     @property
-    def _lane(self) -> Lane:
-        if not hasattr(self._local, "lane"):
-            self._local.lane = Lane()
-        lane: Lane = self._local.lane
-        return lane
+    def _stack(self) -> PhaseStack:
+        if not hasattr(self._local, "stack"):
+            self._local.stack = PhaseStack()
+        stack: PhaseStack = self._local.stack
+        return stack
 
     def _steady(self, wall_time: int) -> int:
         """Torch reads the wall clock, which may have been set since the compile began."""
-        compile = self._lane.compile
+        compile = self._stack.compile
         return wall_time - clock.jump_since(compile.span.clock_offset if compile else clock.offset)
 
     def phase_started(self, name: str, time: int, fields: Fields, frame: FrameInfo | None) -> None:
-        lane, time = self._lane, self._steady(time)
-        self._host.range_repeated.notify(name)
-        if starts_compile(lane, name):
-            self._start_compile(lane, name, time, fields, frame)
+        stack, time = self._stack, self._steady(time)
+        self._services.range_repeated.notify(name)
+        if starts_compile(stack, name):
+            self._start_compile(stack, name, time, fields, frame)
         else:
-            self._mapper.start_phase(lane, name, time)
+            self._mapper.start_phase(stack, name, time)
 
     def _start_compile(
-        self, lane: Lane, name: str, time: int, fields: Fields, frame: FrameInfo | None
+        self, stack: PhaseStack, name: str, time: int, fields: Fields, frame: FrameInfo | None
     ) -> None:
-        host, steps, recorder = self._host, self._host.steps, self._host.recording.recorder
+        services, steps, recorder = (
+            self._services,
+            self._services.steps,
+            self._services.recorders.recorder,
+        )
         miss = recorder.claim_miss() if frame and recorder else None
         if frame:
-            host.compile_starting.notify()
-            host.recording.wait()
+            services.compile_starting.notify()
+            services.recorders.wait()
         step = steps.paying()
-        parent = lane.span or steps.parent() or step
+        parent = stack.span or steps.parent() or step
         attributes = {**steps.identity.attributes, schema.THREAD: threading.get_native_id()}
-        if not lane.phases and root_kind(name):
-            self._local.pause = host.pauses.begin("compile")
+        if not stack.phases and root_kind(name):
+            self._local.pause = services.pauses.begin("compile")
         if step:
             step.make_important()
             step.keep_whole()
@@ -143,7 +147,7 @@ class Compiles(Adapter):
         start = miss[0] if miss and timed and alone else time
         export = "export" if frame and frame.exports else None
         compile = self._mapper.start_compile(
-            lane, name, start, fields, parent, frame, attributes, export
+            stack, name, start, fields, parent, frame, attributes, export
         )
         compile.earlier_causes = self._last_causes.get(_frame_number(compile), ())
         thread, limit = self._limit_set
@@ -156,7 +160,7 @@ class Compiles(Adapter):
             self._meters.add(schema.LOOKUPS, 1, "miss", function)
             if timed:
                 self._add_miss(frame, miss, parent if compile.span.parent_id else compile.span)
-        host.compile_began.notify(compile.span, "reported" if timed else miss and "miss")
+        services.compile_began.notify(compile.span, "reported" if timed else miss and "miss")
 
     def _add_miss(
         self, frame: FrameInfo, times: tuple[int, int], parent: trace.Span | None
@@ -166,56 +170,56 @@ class Compiles(Adapter):
         self._tracer.start(name, parent, times[0], attributes, important=True).end(times[1])
 
     def phase_ended(self, name: str, time: int, error: BaseException | None) -> None:
-        lane = self._lane
+        stack = self._stack
         failure = None
-        if error is not None and lane.phases:
+        if error is not None and stack.phases:
             gives_up = compile_hooks.gives_up(error)
-            is_root = lane.phases[-1].is_root
+            is_root = stack.phases[-1].is_root
             failure = Failure(type(error).__name__, str(error) if is_root else "", gives_up)
-        self._mapper.end_phase(lane, name, self._steady(time), failure)
+        self._mapper.end_phase(stack, name, self._steady(time), failure)
 
     def instant(self, name: str, time: int, fields: Fields) -> None:
-        self._mapper.instant(self._lane, name, self._steady(time), fields)
+        self._mapper.instant(self._stack, name, self._steady(time), fields)
 
     def metrics(self, fields: Fields) -> None:
-        if not self._mapper.add_metrics(self._lane, fields) and fields.get("compile_id"):
+        if not self._mapper.add_metrics(self._stack, fields) and fields.get("compile_id"):
             self._mapper.from_metrics(fields)  # a compile that began before instrument()
 
     def graph_break(self, message: str, file: str | None, line: int | None) -> None:
-        if compile := self._lane.compile:
+        if compile := self._stack.compile:
             compile.add_graph_break(message, file, line, compile.span.now())
 
     def guards_failed(
         self, start: int, reasons: list[str], failures: dict[str, list[LeafFailure]], run: Diagnosis
     ) -> None:
-        lane = self._lane
-        if lane.compile:
-            start, frame = self._steady(start), lane.compile.frame
+        stack = self._stack
+        if stack.compile:
+            start, frame = self._steady(start), stack.compile.frame
             comparison = Comparison(frame, self._mapper.frames, run) if frame else None
-            lane.compile.add_reasons(reasons or [""], start, failures, comparison)
-            lane.compile.span.announce()  # an interrupted compile keeps its cause
+            stack.compile.add_reasons(reasons or [""], start, failures, comparison)
+            stack.compile.span.announce()  # an interrupted compile keeps its cause
             attributes = {schema.GUARDS_PHASE: "diagnosis", schema.GUARDS_COUNT: run.checks}
-            self._mapper.add_span(lane, schema.GUARDS, start, lane.compile.span.now(), attributes)
+            self._mapper.add_span(stack, schema.GUARDS, start, stack.compile.span.now(), attributes)
 
     def guards_timed(self, start: int, cold: float, hot: float | None, census: Census) -> None:
-        lane = self._lane
-        if lane.compile:
+        stack = self._stack
+        if stack.compile:
             start = self._steady(start)
             facts = {
-                **lane.compile.describe_guards(*census),
+                **stack.compile.describe_guards(*census),
                 schema.GUARDS_COLD: cold,
                 schema.GUARDS_HOT: hot,
             }
-            lane.compile.span.set_attributes(facts)
+            stack.compile.span.set_attributes(facts)
             attributes = {
                 **facts,
                 schema.GUARDS_PHASE: "timing",
-                schema.COMPILE_ID: lane.compile.id,
+                schema.COMPILE_ID: stack.compile.id,
             }
-            self._mapper.add_span(lane, schema.GUARDS, start, lane.compile.span.now(), attributes)
+            self._mapper.add_span(stack, schema.GUARDS, start, stack.compile.span.now(), attributes)
 
     def guards_built(self, found: Assumptions, graph: TracedGraph) -> None:
-        if compile := self._lane.compile:
+        if compile := self._stack.compile:
             self._assumed[id(compile)] = found
             if compile.explanation and compile.frame:
                 compile.explanation.add_usage(graph)
@@ -225,22 +229,22 @@ class Compiles(Adapter):
                 self._last_causes[_frame_number(compile)] = compile.explanation.causes[:MAX_CAUSES]
 
     def frame_skipped(self, frame: FrameInfo, reason: str) -> None:
-        lane, now = self._lane, clock.now()
-        parent = self._host.steps.parent()
-        compile = self._mapper.start_compile(lane, "dynamo", now, {}, parent, frame)
+        stack, now = self._stack, clock.now()
+        parent = self._services.steps.parent()
+        compile = self._mapper.start_compile(stack, "dynamo", now, {}, parent, frame)
         compile.skip_for_good(reason)
-        self._mapper.end_phase(lane, "dynamo", now)
+        self._mapper.end_phase(stack, "dynamo", now)
 
     def cuda_graph_skipped(self, message: str) -> None:
         """Torch decides this in a compile, or else in a later call."""
-        lane, now, name = self._lane, clock.now(), "cudagraphify.skip"
-        is_alone = lane.compile is None
+        stack, now, name = self._stack, clock.now(), "cudagraphify.skip"
+        is_alone = stack.compile is None
         if is_alone:
-            self._start_compile(lane, name, now, {}, None)
-        if lane.compile:
-            lane.compile.span.set_attributes(cuda_graphs.skip_attributes(message))
+            self._start_compile(stack, name, now, {}, None)
+        if stack.compile:
+            stack.compile.span.set_attributes(cuda_graphs.skip_attributes(message))
         if is_alone:
-            self._mapper.end_phase(lane, name, now)
+            self._mapper.end_phase(stack, name, now)
 
     def lock_taken(self, asked_at: int) -> None:
         self._waits.lock_taken(asked_at)
@@ -252,22 +256,22 @@ class Compiles(Adapter):
         self._limit_set = threading.get_ident(), limit
 
     def graph_loaded(self, key: str) -> None:
-        compile = self._lane.compile
+        compile = self._stack.compile
         if compile and key not in compile.graph_keys:
             compile.graph_keys.append(key)
 
     def carry(self, task: Callable[..., Any]) -> Callable[..., Any]:
         """Let a task on one of Inductor's pool threads continue the compile that submitted it."""
-        lane = self._lane.fork()
+        stack = self._stack.fork()
 
         def carried(*args: Any, **kwargs: Any) -> Any:
-            own, self._local.lane = self._lane, lane
+            own, self._local.stack = self._stack, stack
             try:
                 return task(*args, **kwargs)
             finally:
-                self._local.lane = own
+                self._local.stack = own
 
-        return carried if lane.phases else task
+        return carried if stack.phases else task
 
     def _count_if_skipped(self, compile: CompileSpan, record: Compilation) -> None:
         frame = compile.frame
@@ -297,17 +301,17 @@ class Compiles(Adapter):
             self._meters.add(schema.CACHE_LOOKUPS, 1, lookup.cache, lookup.result)
         assumed = self._assumed.pop(id(compile), None)
         callback = compile.frame.callback if compile.frame and record.kind == "forward" else None
-        if not self._lane.phases and schema.BACKDATED not in compile.span.attributes:
+        if not self._stack.phases and schema.BACKDATED not in compile.span.attributes:
             if pause := vars(self._local).pop("pause", None):
-                self._host.pauses.end(pause, int(record.seconds * 1e9))
-            if recorder := self._host.recording.recorder:
+                self._services.pauses.end(pause, int(record.seconds * 1e9))
+            if recorder := self._services.recorders.recorder:
                 recorder.resume(int(record.seconds * 1e9), callback)
         has_entry = record.kind == "forward" and record.outcome == "compiled"
         if record.id and (has_entry or (record.outcome == "limit_reached" and callback)):
             ends_step = bool(assumed and assumed.inlines_optimizer_step)
             region = Region(record.id, record.function, compile.graph_keys, ends_step)
-            slot = self._host.recording.register(region)
-            if not has_entry and (recorder := self._host.recording.recorder):
+            slot = self._services.recorders.register(region)
+            if not has_entry and (recorder := self._services.recorders.recorder):
                 recorder.name_eager_calls(slot, callback)
-        ended = CompileEnded(record, self._lane.span, assumed if has_entry else None)
-        self._host.compile_ended.notify(ended)
+        ended = CompileEnded(record, self._stack.span, assumed if has_entry else None)
+        self._services.compile_ended.notify(ended)

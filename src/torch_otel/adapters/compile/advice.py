@@ -31,7 +31,8 @@ class Row(NamedTuple):
 
 
 _WARM_UP = (
-    "Each case needs a graph of its own, once. Call it in each during warm-up, to pay for it there."
+    "This recompile is unavoidable, as each variant needs a graph of its own. "
+    "Call the function once with each variant during warm-up, so that it does not happen later."
 )
 _COMPILE_THE_BODY = (
     "The loop over `{expression}` is unrolled, so each length is a new graph. "
@@ -55,7 +56,7 @@ TABLE = (
     Row("list parameters", "shape", "size, parameter", "listed, pinned", _LIST_SOURCES),
     Row("loop over a size", "shape", "pinned, loop", "", _COMPILE_THE_BODY),
     Row("symbolic schema", "shape", "pinned", "", "An `int` in the schema of `{operator}` makes this size a constant. Declare that argument as `SymInt`."),
-    Row("zero or one", "shape", "zero or one", "", "Torch always compiles sizes 0 and 1 apart. Make one call with each during warm-up, to pay for it there."),
+    Row("zero or one", "shape", "zero or one", "", "Torch always compiles sizes 0 and 1 apart. Call the function once with each of them during warm-up, so that this does not happen later."),
     Row("no duck sizing", "shape", "equal sizes, duck sizing", "", "Sizes that are equal in the first call are taken to stay equal. Set `torch.fx.experimental._config.use_duck_shape = False` before it."),
     Row("mark", "shape", "size, argument", "parameter, marked, listed, pinned", "Run `{marks}` on the input before each call, the first included."),
     Row("list sizes", "shape", "size", "parameter, marked, listed, pinned", _LIST_SOURCES),

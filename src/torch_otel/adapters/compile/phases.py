@@ -52,7 +52,7 @@ class OpenPhase(NamedTuple):
 
 
 @dataclass
-class Lane:
+class PhaseStack:
     """The phases that are open on one thread."""
 
     phases: list[OpenPhase] = field(default_factory=list)
@@ -68,10 +68,10 @@ class Lane:
     def span(self) -> Span | None:
         return next((phase.span for phase in reversed(self.phases) if phase.span), None)
 
-    def fork(self) -> Lane:
-        """A lane for a pool thread, under the innermost phase that waits for what it submits."""
+    def fork(self) -> PhaseStack:
+        """A stack for a pool thread, under the innermost phase that waits for what it submits."""
         waiting = [s for s in self.phases if s.is_root or (s.span and s.name == _WAITS_FOR_BUILDS)]
-        return Lane([phase._replace(name="") for phase in waiting[-1:]])
+        return PhaseStack([phase._replace(name="") for phase in waiting[-1:]])
 
 
 def root_kind(name: str) -> str | None:
@@ -79,8 +79,8 @@ def root_kind(name: str) -> str | None:
     return _ROOT_KINDS.get(name.partition(".")[0])
 
 
-def starts_compile(lane: Lane, name: str) -> bool:
-    return not lane.phases or name == "dynamo"
+def starts_compile(stack: PhaseStack, name: str) -> bool:
+    return not stack.phases or name == "dynamo"
 
 
 class CompileMapper:
@@ -101,7 +101,7 @@ class CompileMapper:
 
     def start_compile(
         self,
-        lane: Lane,
+        stack: PhaseStack,
         name: str,
         time: int,
         fields: Fields,
@@ -110,7 +110,7 @@ class CompileMapper:
         attributes: Fields | None = None,
         kind: str | None = None,
     ) -> CompileSpan:
-        self.settle(lane)
+        self.settle(stack)
         kind, compile_id = kind or root_kind(name), valid_id(fields.get("compile_id"))
         if kind in ("backward", *RUN_TIME_KINDS) and compile_id:
             frame = self.frames.get(compile_id)
@@ -121,7 +121,7 @@ class CompileMapper:
             known, room = known | self._run_time_facts(name, compile_id, fields), 1
         span = self._tracer.start(
             schema.COMPILE if kind else name,
-            lane.span or parent,
+            stack.span or parent,
             time,
             known,
             important=kind is not None,
@@ -134,9 +134,9 @@ class CompileMapper:
         if frame:
             compile.set_frame(frame)
             span.announce()
-        lane.phases.append(OpenPhase(name, time, span, compile, is_root=True))
-        while lane.early_instants and kind:
-            event, _, details = lane.early_instants.pop(0)
+        stack.phases.append(OpenPhase(name, time, span, compile, is_root=True))
+        while stack.early_instants and kind:
+            event, _, details = stack.early_instants.pop(0)
             compile.add_instant(event, time, details)
         return compile
 
@@ -147,33 +147,37 @@ class CompileMapper:
         self._recordings[graph] += 1
         return {schema.GRAPH_RECORDING: self._recordings[graph]}
 
-    def start_phase(self, lane: Lane, name: str, time: int) -> None:
-        compile, parent = lane.phases[-1].compile, lane.span
+    def start_phase(self, stack: PhaseStack, name: str, time: int) -> None:
+        compile, parent = stack.phases[-1].compile, stack.span
         compile.phase_began(name)
         span = None
         if compile.span.anchor.quota.left > MAX_FOLDS + 4:
             span = self._tracer.start(name, parent, time, important=compile.span.important)
-        lane.phases.append(OpenPhase(name, time, span, compile))
+        stack.phases.append(OpenPhase(name, time, span, compile))
 
-    def add_span(self, lane: Lane, name: str, start: int, end: int, attributes: Fields) -> None:
+    def add_span(
+        self, stack: PhaseStack, name: str, start: int, end: int, attributes: Fields
+    ) -> None:
         """Something of ours that was measured inside the current phase."""
-        self._tracer.start(name, lane.span, start, attributes, important=True).end(end)
+        self._tracer.start(name, stack.span, start, attributes, important=True).end(end)
 
-    def end_phase(self, lane: Lane, name: str, time: int, failure: Failure | None = None) -> None:
-        if all(phase.name != name for phase in lane.phases):
+    def end_phase(
+        self, stack: PhaseStack, name: str, time: int, failure: Failure | None = None
+    ) -> None:
+        if all(phase.name != name for phase in stack.phases):
             return  # it began before instrument(), or before the log did
         while True:  # torch, too, drops phases that were left open inside this one
-            phase = lane.phases.pop()
-            self._end(lane, phase, time, failure)
+            phase = stack.phases.pop()
+            self._end(stack, phase, time, failure)
             if phase.name == name:
                 return
 
-    def _end(self, lane: Lane, phase: OpenPhase, time: int, failure: Failure | None) -> None:
+    def _end(self, stack: PhaseStack, phase: OpenPhase, time: int, failure: Failure | None) -> None:
         compile = phase.compile
         if phase.is_root:
-            lane.awaiting_metrics.append((compile, time, failure))
+            stack.awaiting_metrics.append((compile, time, failure))
             if compile.kind != "backward" or compile.metrics:
-                self.settle(lane)
+                self.settle(stack)
             return
         compile.phase_ended(phase.name, failure is not None)
         if phase.span:
@@ -181,24 +185,24 @@ class CompileMapper:
         else:
             compile.folds.add(phase.name, phase.start, time)
 
-    def add_metrics(self, lane: Lane, fields: Fields) -> bool:
+    def add_metrics(self, stack: PhaseStack, fields: Fields) -> bool:
         """False if they belong to no compile that this lane has seen."""
-        compile = lane.awaiting_metrics[0][0] if lane.awaiting_metrics else lane.compile
+        compile = stack.awaiting_metrics[0][0] if stack.awaiting_metrics else stack.compile
         if compile:
             compile.add_metrics(fields)
-            self.settle(lane)
+            self.settle(stack)
         return compile is not None
 
-    def settle(self, lane: Lane) -> None:
-        while lane.awaiting_metrics:
-            self._finish(*lane.awaiting_metrics.pop())
+    def settle(self, stack: PhaseStack) -> None:
+        while stack.awaiting_metrics:
+            self._finish(*stack.awaiting_metrics.pop())
 
-    def instant(self, lane: Lane, name: str, time: int, fields: Fields) -> None:
-        if lane.compile:
-            lane.compile.add_instant(name, time, fields)
+    def instant(self, stack: PhaseStack, name: str, time: int, fields: Fields) -> None:
+        if stack.compile:
+            stack.compile.add_instant(name, time, fields)
         else:  # the precompile cache is read just before its compile starts
-            lane.early_instants.append((name, time, fields))
-            del lane.early_instants[:-8]
+            stack.early_instants.append((name, time, fields))
+            del stack.early_instants[:-8]
 
     def _finish(self, compile: CompileSpan, end: int, failure: Failure | None) -> None:
         span = compile.span
@@ -224,11 +228,11 @@ class CompileMapper:
         kind = "backward" if fields.get("is_forward") is False else "forward"
         if not valid_id(fields.get("compile_id")):
             kind = "other"
-        lane = Lane()
+        stack = PhaseStack()
         backdated: dict[str, Any] = {schema.BACKDATED: True}
-        compile = self.start_compile(lane, "", times[0], fields, attributes=backdated, kind=kind)
+        compile = self.start_compile(stack, "", times[0], fields, attributes=backdated, kind=kind)
         compile.add_metrics(fields)
-        self.end_phase(lane, "", times[1])
+        self.end_phase(stack, "", times[1])
 
 
 def _times(fields: Fields, logged_at: int) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import schema
 from ..._torch import skips
-from ...core.services import Host
+from ...core.services import Services
 
 
 class _Function:
@@ -19,16 +19,18 @@ class _Function:
         if self._callback() is callback and (not self._needs_tensors or skips.call_has_tensors()):
             self.calls += 1
 
-    def publish(self, host: Host, is_flush: bool) -> None:
+    def publish(self, services: Services, is_flush: bool) -> None:
         """A span for each flush and each tenfold growth tells backends that take no metrics."""
         calls = self.calls
         if calls > self.counted:
-            host.meters.add(
-                schema.SKIPPED_CALLS, calls - self.counted, host.meters.function_label(self.name)
+            services.meters.add(
+                schema.SKIPPED_CALLS,
+                calls - self.counted,
+                services.meters.function_label(self.name),
             )
         if calls > self.on_a_span * (1 if is_flush else 10):
             attributes = {schema.FUNCTION: self.name, schema.EAGER_CALLS: calls}
-            host.tracer.start(
+            services.tracer.start(
                 f"{schema.SKIPPED} {self.name}", None, None, attributes, important=True
             ).end()
             self.on_a_span = calls
@@ -38,8 +40,8 @@ class _Function:
 class SkippedCalls:
     """Known by the callback of their torch.compile wrapper. No call is watched until one is added."""
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._is_watching = host, False
+    def __init__(self, services: Services) -> None:
+        self._services, self._is_watching = services, False
         self._functions: dict[int, _Function] = {}
 
     def add(self, name: str, callback: Any, needs_tensors: bool) -> None:
@@ -48,11 +50,11 @@ class SkippedCalls:
         self._functions[id(callback)] = _Function(name, callback, needs_tensors)
         if not self._is_watching:
             self._is_watching = True
-            skips.watch_calls(self._host.patches, self._called)
+            skips.watch_calls(self._services.patches, self._called)
 
     def forget(self, callback: Any) -> None:
         if function := self._functions.pop(id(callback), None):
-            function.publish(self._host, is_flush=True)
+            function.publish(self._services, is_flush=True)
 
     def _called(self, callback: Any) -> None:
         if function := self._functions.get(id(callback)):
@@ -60,7 +62,7 @@ class SkippedCalls:
 
     def publish(self, is_flush: bool) -> None:
         for function in list(self._functions.values()):
-            function.publish(self._host, is_flush)
+            function.publish(self._services, is_flush)
 
     def after_fork(self) -> None:
         self._functions = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opentelemetry.trace import SpanContext
 
 from ... import schema
-from ...core.services import Host
+from ...core.services import Services
 from ...core.tracing import clock
 
 # A thread can miss the cache just before another's entry arrives, and then find the lock free.
@@ -24,8 +24,8 @@ class _Finished(NamedTuple):
 class CompileWaits:
     """Measures from Dynamo's first look at a frame to the moment that it holds its lock."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, services: Services) -> None:
+        self._services = services
         self._latest: _Finished | None = None
         self._thread_that_waited = 0  # if it is the one that holds Dynamo's lock
 
@@ -41,17 +41,17 @@ class CompileWaits:
         )
 
     def lock_taken(self, asked_at: int) -> None:
-        latest, steps, now = self._latest, self._host.steps, monotonic_ns()
+        latest, steps, now = self._latest, self._services.steps, monotonic_ns()
         self._thread_that_waited = 0
         if latest is None or latest.thread == threading.get_ident() or latest.end < asked_at:
             return
         self._thread_that_waited = threading.get_ident()
         attributes = {schema.WAITED_FOR: latest.function, schema.THREAD: threading.get_native_id()}
         start = asked_at + clock.offset
-        span = self._host.tracer.start(
+        span = self._services.tracer.start(
             schema.COMPILE_WAIT, steps.parent(), start, attributes, important=True
         )
         span.add_link(latest.span)
         span.end(now + span.clock_offset)
-        self._host.meters.add(schema.COMPILE_WAIT_TIME, (now - asked_at) / 1e9)
-        self._host.pauses.add_past("compile_wait", asked_at, now)
+        self._services.meters.add(schema.COMPILE_WAIT_TIME, (now - asked_at) / 1e9)
+        self._services.pauses.add_past("compile_wait", asked_at, now)

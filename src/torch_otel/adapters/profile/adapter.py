@@ -4,7 +4,7 @@ import threading
 import time
 
 from ..._torch import profiler
-from ...core.services import Adapter, Host
+from ...core.services import Adapter, Services
 from ...core.steps.step import Step
 from .conversion import Conversion
 from .on_demand import Mailbox
@@ -15,21 +15,21 @@ from .windows import Windows
 class Profiles(Adapter):
     """Joins the parts, and subscribes to steps only while a window is open or wanted."""
 
-    def install(self, host: Host) -> None:
-        self._host, self._mailbox = host, Mailbox()
-        self._conversion = Conversion(host, self._mailbox)
-        self.windows = windows = Windows(host, self._conversion, self._subscribe)
-        self._triggers = WindowTriggers(host, windows, self._conversion, self._mailbox)
+    def install(self, services: Services) -> None:
+        self._services, self._mailbox = services, Mailbox()
+        self._conversion = Conversion(services, self._mailbox)
+        self.windows = windows = Windows(services, self._conversion, self._subscribe)
+        self._triggers = WindowTriggers(services, windows, self._conversion, self._mailbox)
         self._subscribing = threading.RLock()
         hooks = (windows.user_preparing, windows.user_starting, windows.user_stopped)
-        host.torch_imported.add(lambda: profiler.watch(host.patches, *hooks))
-        host.identity_changed.add(self._open_mailbox)
+        services.torch_imported.add(lambda: profiler.watch(services.patches, *hooks))
+        services.identity_changed.add(self._open_mailbox)
         # A compile would swell and slow a window. And only its own thread can stop one.
-        host.compile_starting.add(self._triggers.end_window)
-        host.openers["profile"] = windows.enter
-        host.steps.slow_step.add(self._after_slow_step)
-        host.device.captures_changed.add(self._after_capture)
-        host.thread_stopping.add(self._triggers.end_window)
+        services.compile_starting.add(self._triggers.end_window)
+        services.openers["profile"] = windows.enter
+        services.steps.slow_step.add(self._after_slow_step)
+        services.device.captures_changed.add(self._after_capture)
+        services.thread_stopping.add(self._triggers.end_window)
         self._subscribe()
 
     def uninstall(self) -> None:
@@ -42,8 +42,8 @@ class Profiles(Adapter):
             part.after_fork()
         self._subscribe()
 
-    def tick(self, is_slow_beat: bool) -> bool:
-        self._triggers.tick(is_slow_beat)
+    def tick(self, is_once_a_second: bool) -> bool:
+        self._triggers.tick(is_once_a_second)
         self._subscribe()
         return self._conversion.collect()
 
@@ -55,12 +55,12 @@ class Profiles(Adapter):
         return True
 
     def _open_mailbox(self) -> None:
-        output = self._host.output
+        output = self._services.output
         if not output.shares_a_courier:
             self._mailbox.open(output.identity.run_id, output.identity.rank)
 
     def _subscribe(self) -> None:
-        steps = self._host.steps
+        steps = self._services.steps
         with self._subscribing:  # or a thread could act on what it saw before a window opened
             is_needed = self._triggers.is_needed or self.windows.is_busy
             steps.starting.include(self._before_step, is_needed)

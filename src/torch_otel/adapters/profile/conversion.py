@@ -13,7 +13,7 @@ from torch_otel_exporters.records import SpanRecord
 from torch_otel_exporters.tasks import Tasks
 
 from ... import safety
-from ...core.services import Host
+from ...core.services import Services
 from .job import JOB_FILE, TRACE_FILE, WindowJob
 from .on_demand import Mailbox
 
@@ -23,8 +23,8 @@ CONVERTER = "torch_otel.importers.live_window"  # a job never imports it
 class Conversion:
     """The courier runs the converter, unless the spans must come back for an SDK provider."""
 
-    def __init__(self, host: Host, mailbox: Mailbox) -> None:
-        self._host, self._mailbox = host, mailbox
+    def __init__(self, services: Services, mailbox: Mailbox) -> None:
+        self._services, self._mailbox = services, mailbox
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -33,7 +33,7 @@ class Conversion:
 
     def start(self, job: WindowJob, profiler: Any, saved: str | None) -> None:
         """`saved` is the trace file, if the profiler has written it already."""
-        output, folder = self._host.output, ""
+        output, folder = self._services.output, ""
         try:
             make_private_folder(str(self._mailbox.folder))
             folder = tempfile.mkdtemp(prefix="window-", dir=self._mailbox.folder)
@@ -67,5 +67,5 @@ class Conversion:
                     self._converted += map(SpanRecord.unpack, frame.payload)
                 else:  # the end of a trace, whose parents and children must be made together
                     converted, self._converted = self._converted, []
-                    self._host.tracer.emit(converted)
+                    self._services.tracer.emit(converted)
             return bool(self._tasks)

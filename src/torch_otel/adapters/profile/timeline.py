@@ -10,7 +10,7 @@ from opentelemetry import trace
 from ... import safety, schema
 from ..._torch import accelerator, autograd_threads, circumstances, untraced
 from ..._torch.patches import Patches
-from ...core.services import CompileEnded, Host
+from ...core.services import CompileEnded, Services
 from ...core.steps.step import Step
 from ...core.tracing import clock, context
 from ...core.tracing.span import Span, SpanQuota
@@ -22,10 +22,10 @@ _MAX_NOTES = 500_000
 class Timeline:
     """Between `follow` and `unfollow` it sees every change of OpenTelemetry's current span."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, services: Services) -> None:
         self.thread = threading.get_native_id()
         self.is_following = False
-        self._host, self._patches = host, Patches()
+        self._services, self._patches = services, Patches()
         self._notes: list[Note] = []
         self._visits: list[Visit] = []
         self._lines: list[Line] = []
@@ -35,40 +35,42 @@ class Timeline:
         self._operators = b""
 
     def follow(self, on_context_switch: Callable[[], object]) -> None:
-        host = self._host
+        services = self._services
         self._subscribe(True)
         for owner, name in itertools.product((context, context.runtime), ("attach", "detach")):
             self._patches.observe(owner, name, after=lambda *_, **kw: self.note())
-        for step in list(host.steps.open.values()):
+        for step in list(services.steps.open.values()):
             self._note_step(step)
         self.note()
-        host.recording.mute(True)
-        if tap := host.recording.tap:
+        services.recorders.mute(True)
+        if tap := services.recorders.tap:
             began = time.time_ns()  # the threads run on while their notes are made
             callback, has_device = safety.shielded(on_context_switch), accelerator.type_in_use()
             contexts = tap.follow(callback, clock.wall_offset(), bool(has_device))
             for other in threading.enumerate():
                 if other.ident in contexts and other.native_id and other.native_id != self.thread:
                     current = context.span_in(contexts[other.ident])
-                    self.note(host.steps.parent_on(other.ident, current), other.native_id, began)
+                    self.note(
+                        services.steps.parent_on(other.ident, current), other.native_id, began
+                    )
 
     def unfollow(self) -> None:
         if self.is_following:
             self._subscribe(False)
             self._patches.undo()
-            self._host.recording.mute(False)
-            if tap := self._host.recording.tap:
+            self._services.recorders.mute(False)
+            if tap := self._services.recorders.tap:
                 self._operators, overflow = tap.unfollow()
                 if overflow:
                     safety.say(f"{overflow} operators of other threads did not fit in the window")
 
     def _subscribe(self, wanted: bool) -> None:
-        host, self.is_following = self._host, wanted
-        host.steps.began.include(self._note_step, wanted)
-        host.recording.frame_visited.include(self._note_visit, wanted)
-        host.compile_began.include(self._compile_began, wanted)
-        host.compile_ended.include(self._compile_ended, wanted)
-        host.range_repeated.include(self._repeated_names.add, wanted)
+        services, self.is_following = self._services, wanted
+        services.steps.began.include(self._note_step, wanted)
+        services.recorders.frame_visited.include(self._note_visit, wanted)
+        services.compile_began.include(self._compile_began, wanted)
+        services.compile_ended.include(self._compile_ended, wanted)
+        services.range_repeated.include(self._repeated_names.add, wanted)
 
     @untraced.mark
     def note(self, span: trace.Span | None = None, thread: int = 0, when: int = 0) -> None:
@@ -78,7 +80,9 @@ class Timeline:
         if autograd_threads.includes(thread or threading.get_native_id()):
             return  # its events go where those of the profiled thread do
         when, ids = when or time.time_ns(), (0, 0)
-        anchor = self._host.tracer.anchor(span if span or thread else self._host.steps.parent())
+        anchor = self._services.tracer.anchor(
+            span if span or thread else self._services.steps.parent()
+        )
         if anchor and anchor.sampled:
             self._quotas[anchor.trace_id], ids = anchor.quota, (anchor.trace_id, anchor.span_id)
         elif anchor:
@@ -114,7 +118,7 @@ class Timeline:
 
     def job(self) -> WindowJob:
         """This takes the window's spans out of each trace's quota."""
-        tracer, regions, quotas = self._host.tracer, self._host.recording.regions(), {}
+        tracer, regions, quotas = self._services.tracer, self._services.recorders.regions(), {}
         for trace_id, quota in list(self._quotas.items()):
             # The window cannot say how much it will use, so it leaves a tenth for what follows.
             quotas[trace_id] = max(0, quota.left - quota.left // 10)

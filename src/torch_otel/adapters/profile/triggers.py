@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from ..._torch import profiler
-from ...core.services import Host
+from ...core.services import Services
 from ...core.steps.sampling import FIRST_STEPS
 from ...core.steps.step import Step
 from .conversion import Conversion
@@ -31,11 +31,11 @@ class WindowTriggers:
     """
 
     def __init__(
-        self, host: Host, windows: Windows, conversion: Conversion, mailbox: Mailbox
+        self, services: Services, windows: Windows, conversion: Conversion, mailbox: Mailbox
     ) -> None:
-        self._options, self._steps, self._device = host.options, host.steps, host.device
+        self._options, self._steps, self._device = services.options, services.steps, services.device
         self._windows, self._conversion, self._mailbox = windows, conversion, mailbox
-        self._default = _Request(host.options.profile_steps, host.options.profile_seconds)
+        self._default = _Request(services.options.profile_steps, services.options.profile_seconds)
         self._wanted: _Request | None = None
         self._window: Window | None = None
         self._steps_left, self._deadline = 0, 0.0

@@ -11,7 +11,7 @@ from torch_otel_exporters import job_signals
 
 from ... import safety
 from ..._torch import accelerator, profiler
-from ...core.services import Host
+from ...core.services import Services
 from .conversion import Conversion
 from .timeline import Timeline
 
@@ -21,8 +21,8 @@ _IDLE_PATIENCE = 30.0
 class Window(Timeline):
     """One run of a profiler. `profiler` is None when it is the user's."""
 
-    def __init__(self, host: Host, owner: "Windows", started: Any = None) -> None:
-        super().__init__(host)
+    def __init__(self, services: Services, owner: "Windows", started: Any = None) -> None:
+        super().__init__(services)
         self._owner, self.profiler = owner, started
         self.overdue_since = 0.0
         self.device_index: int | None = None
@@ -41,14 +41,14 @@ class Window(Timeline):
     def ask_to_pause(self) -> None:
         """Only the window's own thread can pause it, and does so at its next operator."""
         self.overdue_since = self.overdue_since or time.monotonic()
-        if tap := self._host.recording.tap:
+        if tap := self._services.recorders.tap:
             tap.call_at_next_operator()
 
     def context_switched(self) -> None:
         self.note()
         self.note_line()
         if self.overdue_since and self.is_on_this_thread and self.is_following:
-            if profiler.is_in_backward() or self._host.device.captures:
+            if profiler.is_in_backward() or self._services.device.captures:
                 self.ask_to_pause()
             else:
                 self.unfollow()
@@ -62,9 +62,11 @@ class Windows:
     given up at once, and stopped later, when its own thread comes by.
     """
 
-    def __init__(self, host: Host, conversion: Conversion, on_open: Callable[[], object]) -> None:
+    def __init__(
+        self, services: Services, conversion: Conversion, on_open: Callable[[], object]
+    ) -> None:
         self.window: Window | None = None
-        self._host, self._conversion, self._on_open = host, conversion, on_open
+        self._services, self._conversion, self._on_open = services, conversion, on_open
         self._users_window: Window | None = None  # over, and waiting for trace_handler()
         self._user_is_profiling = self._acting = self._expects_handler = False
         self._displaced: list[Window] = []
@@ -118,13 +120,13 @@ class Windows:
             return None
         with self._lock:
             self.stop_displaced()
-            tap = self._host.recording.tap
+            tap = self._services.recorders.tap
             if self.is_busy or self._user_is_profiling or profiler.is_recording():
                 return None
             # Torch 2.13 crashes when an event that began under one profiler ends under another.
             if tap and tap.unfinished_events():
                 return None
-            device, device_type = self._host.device, accelerator.type_in_use()
+            device, device_type = self._services.device, accelerator.type_in_use()
             index = device.index
             if index is None and not is_jobs_thread:
                 device_type = None  # on this thread, torch would take device 0 for the job's
@@ -132,7 +134,9 @@ class Windows:
                 if device.captures:
                     return None
                 with self._own_action(), accelerator.selected(index):
-                    window = Window(self._host, self, profiler.start(record_shapes, device_type))
+                    window = Window(
+                        self._services, self, profiler.start(record_shapes, device_type)
+                    )
             window.device_index = index
             try:
                 self._follow(window)
@@ -143,8 +147,8 @@ class Windows:
 
     def stop(self, window: Window) -> None:
         """Torch synchronises the current device when a profiler stops."""
-        with self._lock, self._host.device.no_new_capture:
-            if self._host.device.captures:
+        with self._lock, self._services.device.no_new_capture:
+            if self._services.device.captures:
                 self._postponed = window
                 return
             if window is self.window:
@@ -170,18 +174,18 @@ class Windows:
     @contextlib.contextmanager
     def _own_action(self) -> Iterator[None]:
         """The profiler hooks that fire in here are about our profiler, not a user's."""
-        self._acting, pause = True, self._host.pauses.begin("profiler")
+        self._acting, pause = True, self._services.pauses.begin("profiler")
         try:
             yield
         finally:
             self._acting = False
             if pause:
-                self._host.pauses.end(pause)
+                self._services.pauses.end(pause)
 
     def stop_displaced(self) -> None:
         """Stop this thread's displaced windows, and one whose stop a capture has put off."""
-        with self._lock, self._host.device.no_new_capture:
-            if self._host.device.captures:
+        with self._lock, self._services.device.no_new_capture:
+            if self._services.device.captures:
                 return
             if (postponed := self._postponed) and postponed.is_on_this_thread:
                 self._postponed = None
@@ -213,7 +217,7 @@ class Windows:
             if not self._acting:
                 self.user_preparing()
                 if has_handler and self._expects_handler:
-                    self._follow(Window(self._host, self))
+                    self._follow(Window(self._services, self))
 
     def user_stopped(self) -> None:
         with self._lock:
@@ -226,4 +230,4 @@ class Windows:
     @safety.shielded
     def adopt(self, finished: Any, saved: str | None) -> None:
         window, self._users_window = self._users_window, None
-        self._conversion.start((window or Timeline(self._host)).job(), finished, saved)
+        self._conversion.start((window or Timeline(self._services)).job(), finished, saved)

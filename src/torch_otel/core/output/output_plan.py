@@ -13,7 +13,7 @@ from torch_otel_exporters.records import TRACES, Attributes
 from torch_otel_exporters.settings import MEGABYTE, CourierConfig
 
 from ... import launch, schema
-from ..tracing.tracer import Limits
+from ..tracing.span import Limits
 from .options import DEFAULT_FOLDER, Options
 
 _METHODS = {

@@ -83,19 +83,19 @@ class ProviderSink(_Filter):
 
     def start(self, span: Span, context: Context) -> trace.Span | None:
         parent = context.get(SPAN_KEY)
-        if twin := getattr(parent, "twin", None):
-            context = Context({**context, SPAN_KEY: twin})
+        if sdk_span := getattr(parent, "sdk_span", None):
+            context = Context({**context, SPAN_KEY: sdk_span})
         record = span.record(0)
-        return self._start_twin(record, context) or _unsampled(record)
+        return self._start_sdk_span(record, context) or _unsampled(record)
 
     def end(self, span: Span, record: SpanRecord) -> None:
         self._next.end(span, record)
-        if (twin := span.twin) and twin.is_recording():
-            twin.update_name(record.name)
-            twin.set_attributes(record.attributes)
+        if (sdk_span := span.sdk_span) and sdk_span.is_recording():
+            sdk_span.update_name(record.name)
+            sdk_span.set_attributes(record.attributes)
             for link in _sdk_links(record.links[span.links_at_start :]):
-                twin.add_link(link.context, link.attributes)
-            _end_twin(twin, record)
+                sdk_span.add_link(link.context, link.attributes)
+            _end_sdk_span(sdk_span, record)
 
     def emit(self, records: Sequence[SpanRecord], important: bool, context: Context | None) -> None:
         made: dict[int, trace.Span] = {}
@@ -111,17 +111,17 @@ class ProviderSink(_Filter):
                     for link in record.links
                 ]
                 record = record._replace(links=links)
-            twin = self._start_twin(record, Context({**(context or {}), SPAN_KEY: parent}))
-            twin = made[record.span_id] = twin or _unsampled(record)
-            _end_twin(twin, record)
-            chosen = twin.get_span_context()
+            sdk_span = self._start_sdk_span(record, Context({**(context or {}), SPAN_KEY: parent}))
+            sdk_span = made[record.span_id] = sdk_span or _unsampled(record)
+            _end_sdk_span(sdk_span, record)
+            chosen = sdk_span.get_span_context()
             if chosen.trace_flags.sampled:
                 parent_id = parent.get_span_context().span_id if parent else 0
                 sampled.append(SpanRecord(chosen.trace_id, chosen.span_id, parent_id, *record[3:]))
         self._next.emit(sampled, important, context)
 
     @safety.shielded
-    def _start_twin(self, record: SpanRecord, context: Context) -> trace.Span:
+    def _start_sdk_span(self, record: SpanRecord, context: Context) -> trace.Span:
         wanted_ids.record = record
         return self._tracer.start_span(
             record.name,
@@ -137,11 +137,11 @@ def _sdk_links(links: Sequence[Link]) -> list[trace.Link]:
 
 
 @safety.shielded
-def _end_twin(twin: trace.Span, record: SpanRecord) -> None:
+def _end_sdk_span(sdk_span: trace.Span, record: SpanRecord) -> None:
     for event in record.events:
-        twin.add_event(event.name, event.attributes, event.time)
+        sdk_span.add_event(event.name, event.attributes, event.time)
     if record.error is not None:
-        twin.set_status(StatusCode.ERROR, record.error)
+        sdk_span.set_status(StatusCode.ERROR, record.error)
     elif record.ok:
-        twin.set_status(StatusCode.OK)
-    twin.end(record.end)
+        sdk_span.set_status(StatusCode.OK)
+    sdk_span.end(record.end)

@@ -21,7 +21,7 @@ class Sink:
     """Takes spans from the tracer. This one discards them; the others override what they need."""
 
     def start(self, span: Span, context: Context) -> trace.Span | None:
-        """May return the span's twin, whose ids and sampling decision it then takes over."""
+        """May return the same span in the SDK, whose ids and sampling decision it then takes over."""
         return None
 
     def announce(self, record: SpanRecord, important: bool) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -16,10 +17,6 @@ from torch_otel_exporters.values import MAX_TEXT, clean_text
 
 from ... import schema
 from . import clock, exceptions
-
-if TYPE_CHECKING:
-    from .sinks import Sink
-    from .tracer import Tracer
 
 MAX_NAME = 512
 
@@ -51,6 +48,42 @@ class Anchor(NamedTuple):
         return self.flags.sampled
 
 
+class Limits(NamedTuple):
+    """The OTEL_*_LIMIT variables."""
+
+    text: int = MAX_TEXT
+    attributes: int = 128
+    events: int = 128
+    links: int = 128
+
+
+class SpanSource(Protocol):
+    """What a span asks of the `Tracer` that made it."""
+
+    capture_values: bool
+    capture_text: bool
+    limits: Limits
+    unfinished: collections.deque[tuple[Any, int]]
+
+    def new_span_id(self) -> int: ...
+
+    def clean(self, attributes: Mapping[str, Any]) -> Attributes: ...
+
+    def is_open(self, span: Span) -> bool: ...
+
+    def forget(self, span: Span) -> None: ...
+
+
+class SpanDestination(Protocol):
+    """What a span asks of its `Sink`."""
+
+    def start(self, span: Span, context: Context) -> trace.Span | None: ...
+
+    def announce(self, record: SpanRecord, important: bool) -> None: ...
+
+    def end(self, span: Span, record: SpanRecord) -> None: ...
+
+
 class Span(trace.Span):
     """Behaves as the SDK's span does, at a fraction of its cost.
 
@@ -65,12 +98,17 @@ class Span(trace.Span):
     error: str | None = None
     ok = important = placed = ended = has_remote_parent = False
     sampled = True
-    twin: trace.Span | None = None  # the same span in an SDK provider
+    sdk_span: trace.Span | None = None  # the same span in an SDK provider
     anchor: Anchor  # for its children
-    _sink: Sink
+    _sink: SpanDestination
 
     def __init__(
-        self, tracer: Tracer, name: str, start: int | None, attributes: Attributes, important: bool
+        self,
+        tracer: SpanSource,
+        name: str,
+        start: int | None,
+        attributes: Attributes,
+        important: bool,
     ) -> None:
         self.tracer, self.name = tracer, clean_text(name, MAX_NAME) or schema.UNNAMED
         self.attributes, self.important = attributes, important
@@ -83,7 +121,9 @@ class Span(trace.Span):
     def keep(self) -> None:
         """Make sure that this span is exported, because something is about to name it."""
 
-    def place(self, under: Anchor, links: tuple[Link, ...], sink: Sink, context: Context) -> None:
+    def place(
+        self, under: Anchor, links: tuple[Link, ...], sink: SpanDestination, context: Context
+    ) -> None:
         """Join a trace. The sink has the last word on ids and sampling."""
         self.span_id = self.span_id or self.tracer.new_span_id()
         self.trace_id, self.parent_id, self.sampled = under.trace_id, under.span_id, under.sampled
@@ -91,8 +131,8 @@ class Span(trace.Span):
         self.has_remote_parent = under.is_remote
         self.links += links
         self.links_at_start = len(self.links)
-        self._sink, self.twin = sink, sink.start(self, context)
-        chosen = self.twin.get_span_context() if self.twin else None
+        self._sink, self.sdk_span = sink, sink.start(self, context)
+        chosen = self.sdk_span.get_span_context() if self.sdk_span else None
         # A disabled tracer hands back the parent, or nothing valid.
         if chosen and chosen.is_valid and chosen.span_id != self.parent_id:
             self.trace_id, self.span_id = chosen.trace_id, chosen.span_id
@@ -158,7 +198,9 @@ class Span(trace.Span):
         return SpanContext(self.trace_id, self.span_id, False, anchor.flags, anchor.trace_state)
 
     def is_recording(self) -> bool:
-        return not self.ended and (self.sampled or bool(self.twin and self.twin.is_recording()))
+        return not self.ended and (
+            self.sampled or bool(self.sdk_span and self.sdk_span.is_recording())
+        )
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         cleaned = self.tracer.clean(attributes)

@@ -8,34 +8,22 @@ import os
 import random
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from torch_otel_exporters import credentials, job_signals
 from torch_otel_exporters.records import Attributes, Link, SpanRecord
-from torch_otel_exporters.values import MAX_TEXT, clean_attributes, is_builtin
+from torch_otel_exporters.values import clean_attributes, is_builtin
 
 from ... import safety, schema
 from ..._torch import untraced
 from .context import NO_CONTEXT, SPAN_KEY
 from .sinks import Sink
-from .span import Anchor, Span, SpanQuota
-
-if TYPE_CHECKING:
-    from .block import Block
+from .span import Anchor, Limits, Span, SpanQuota
 
 _FOREIGN_TRACES = 1024
-
-
-class Limits(NamedTuple):
-    """The OTEL_*_LIMIT variables."""
-
-    text: int = MAX_TEXT
-    attributes: int = 128
-    events: int = 128
-    links: int = 128
 
 
 class Tracer:
@@ -60,7 +48,7 @@ class Tracer:
         self.limits = limits or Limits()
         self.root_links = root_links
         # Blocks that could not be ended when they were left, with the time.
-        self.unfinished: collections.deque[tuple[Block, int]] = collections.deque()
+        self.unfinished: collections.deque[tuple[Any, int]] = collections.deque()
         self._sink = sink
         self._open: dict[int, Span] = {}
         self._foreign_quotas: dict[int, SpanQuota] = {}

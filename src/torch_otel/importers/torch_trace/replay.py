@@ -7,7 +7,7 @@ from torch_otel_exporters.records import SpanRecord
 
 from ... import schema
 from ...adapters.compile.compile_span import Fields, valid_id
-from ...adapters.compile.phases import CompileMapper, Lane, starts_compile
+from ...adapters.compile.phases import CompileMapper, PhaseStack, starts_compile
 from ...core.tracing.sinks import ListSink
 from ...core.tracing.tracer import Tracer
 from . import log_reader
@@ -27,17 +27,17 @@ class _Replay:
         self.sink = ListSink()
         tracer = Tracer(self.sink, max_spans, capture_values, capture_text=capture_text)
         self._mapper = CompileMapper(tracer, lambda *_: None)
-        self._log, self._lane = log, Lane()
-        self._pool: collections.deque[Lane] = collections.deque()
+        self._log, self._stack = log, PhaseStack()
+        self._pool: collections.deque[PhaseStack] = collections.deque()
         self._latest = 0
 
     def play(self, record: Record) -> None:
-        compile, logged_at = self._lane.compile, record.clock + self._log.clock_offset
+        compile, logged_at = self._stack.compile, record.clock + self._log.clock_offset
         if record.kind == log_reader.EVENT:
             self._event(*record.content)
         elif record.kind == log_reader.METRICS:
             fields = {**record.content, "compile_id": record.compile_id}
-            if not self._mapper.add_metrics(self._lane, fields):
+            if not self._mapper.add_metrics(self._stack, fields):
                 self._mapper.from_metrics(fields, logged_at)
         elif compile and record.kind == log_reader.REASONS:
             compile.add_reasons(record.content, self._latest)
@@ -47,32 +47,32 @@ class _Replay:
             compile.add_graph_break(record.content, file, line, max(logged_at, self._latest))
 
     def _event(self, phase: str, name: str, time: int, fields: Fields) -> None:
-        lane, mapper = self._lane, self._mapper
+        stack, mapper = self._stack, self._mapper
         self._latest = max(self._latest, time)
         pooled = name in _POOLED and not valid_id(fields.get("compile_id"))
-        if phase == "B" and pooled and lane.phases:
-            self._pool.append(lane.fork())
+        if phase == "B" and pooled and stack.phases:
+            self._pool.append(stack.fork())
             mapper.start_phase(self._pool[-1], name, time)
         elif phase == "E" and pooled and self._pool:
             mapper.end_phase(self._pool.popleft(), name, time)
-        elif phase == "B" and starts_compile(lane, name):
-            mapper.start_compile(lane, name, time, fields)
+        elif phase == "B" and starts_compile(stack, name):
+            mapper.start_compile(stack, name, time, fields)
         elif phase == "B":
-            mapper.start_phase(lane, name, time)
+            mapper.start_phase(stack, name, time)
         elif phase == "E":
-            mapper.end_phase(lane, name, time)
+            mapper.end_phase(stack, name, time)
         elif phase == "i":
-            mapper.instant(lane, name, time, fields)
+            mapper.instant(stack, name, time, fields)
 
     def finish(self) -> None:
-        for lane in (*self._pool, self._lane):
-            own = [phase for phase in lane.phases if phase.name]
+        for stack in (*self._pool, self._stack):
+            own = [phase for phase in stack.phases if phase.name]
             for phase in own:
                 if phase.span:
                     phase.span.set_attribute(schema.UNFINISHED, True)
             if own:
-                self._mapper.end_phase(lane, own[0].name, self._latest)
-            self._mapper.settle(lane)
+                self._mapper.end_phase(stack, own[0].name, self._latest)
+            self._mapper.settle(stack)
 
 
 def log_to_spans(
