@@ -119,7 +119,7 @@ def stepped_with_span(work):
 
 
 def in_span(work):
-    return torch_otel.span("call")(lambda: work())
+    return torch_otel.span("call")(work.__call__)
 
 
 def compiled_call():
@@ -140,7 +140,7 @@ def step_with_span():
 
 
 def empty_step():
-    pairs = interleaved(lambda: tuple, ours(stepped), samples=4, turns=10)
+    pairs = interleaved(lambda: tuple, ours(stepped), samples=4, turns=10, repeats=4000)
     row("an empty `step()`", added(pairs), "3 us", "", courier(), "", "")
 
 
@@ -214,7 +214,7 @@ def apps_provider():
     def with_the_sdk_alone(work):
         provider = beside.stock_provider(URL)
         span = provider.get_tracer("stock").start_as_current_span
-        yield span("step")(span("call")(lambda: work()))
+        yield span("step")(span("call")(work.__call__))
         provider.shutdown()
 
     own, stock = (
