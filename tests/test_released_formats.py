@@ -8,14 +8,15 @@ import pytest
 from support import spans
 from support.jobs import ROOT
 
-RELEASED = ROOT / "tests" / "released" / "093fda3"
-SPAN_COUNT = 91
+RELEASED = ROOT / "tests" / "released"
+SPAN_COUNTS = {"093fda3": 91, "4f5fa85": 92}
+LOG_COUNTS = {"093fda3": 1, "4f5fa85": 2}  # of the records about the step that hung
 
 
-@pytest.fixture
-def copy(jobs):
+@pytest.fixture(params=SPAN_COUNTS)
+def copy(jobs, request):
     """`send` deletes a spool's files, so no command gets the originals."""
-    return shutil.copytree(RELEASED, jobs.folder / "copy")
+    return shutil.copytree(RELEASED / request.param, jobs.folder / request.param)
 
 
 def test_the_report_has_the_counts_and_findings_of_the_job(jobs, copy):
@@ -39,7 +40,7 @@ def test_the_report_has_the_counts_and_findings_of_the_job(jobs, copy):
 
 
 def test_the_report_keeps_every_key_and_figure_that_the_release_printed(jobs, copy):
-    then = json.loads((RELEASED / "report.json").read_text())
+    then = json.loads((copy / "report.json").read_text())
     now = json.loads(jobs.cli("report", copy / "runs", "--json").stdout)
     assert now.keys() >= then.keys()
     for key in ("compile_seconds", "compile_phases", "profile", "gpu_seconds"):
@@ -69,7 +70,7 @@ def test_diff_reads_it(jobs, copy):
 @pytest.mark.parametrize("folder", ["runs", "spool"])
 def test_send_delivers_every_span_metric_and_log_record(jobs, receiver, copy, folder):
     output = jobs.cli("send", copy / folder, env=receiver.env).stdout
-    assert f"Sent {SPAN_COUNT} spans" in output
+    assert f"Sent {SPAN_COUNTS[copy.name]} spans" in output
 
     def by_id(found):
         return {
@@ -77,11 +78,11 @@ def test_send_delivers_every_span_metric_and_log_record(jobs, receiver, copy, fo
             for s in found
         }
 
-    assert len(receiver.spans) == SPAN_COUNT
-    assert by_id(receiver.spans) == by_id(spans.from_folder(RELEASED / "runs"))
+    assert len(receiver.spans) == SPAN_COUNTS[copy.name]
+    assert by_id(receiver.spans) == by_id(spans.from_folder(copy / "runs"))
     assert spans.total(receiver.requests, "torch.step.duration") == 5
     assert spans.total(receiver.requests, "torch.compiled_region.calls") == 15
-    (record,) = receiver.logs
-    assert "torch.step 5 is still running" in record["body"]["stringValue"]
+    bodies = [record["body"]["stringValue"] for record in receiver.logs]
+    assert sum("torch.step 5 is still running" in body for body in bodies) == LOG_COUNTS[copy.name]
     left = list((copy / folder).rglob("*.v1.*"))
     assert len(left) == (4 if folder == "runs" else 0)
