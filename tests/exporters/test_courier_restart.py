@@ -23,7 +23,8 @@ def test_totals_go_on_in_one_series_that_never_falls(jobs, receivers):
         metrics = [m for _, m in spans.items(requests, "Metrics", "metrics") if m["name"] == "work"]
         points = [point for metric in metrics for point in metric["sum"]["dataPoints"]]
         values = [int(point["asInt"]) for point in points]
-        assert values == sorted(values) and set(values) == {2010, 3010}
+        # The run folder also has the newest totals, from before any of them were sent.
+        assert values == sorted(values) and set(values) - {1010} == {2010, 3010}
         assert len({point["startTimeUnixNano"] for point in points}) == 1
         assert spans.total(requests, "torch_otel.dropped") == 7
     assert jobs.spans.one("never ended")["torch_otel.interrupted"]

@@ -162,7 +162,9 @@ def test_unwritable_folders_do_not_stop_delivery(jobs, receivers):
     assert sum("cannot write" in line for line in lines) == 2
     assert (
         len(receiver.spans)
-        == spans.total(receiver.requests, "torch_otel.dropped", {"reason": "disk_error"})
+        == spans.total(
+            receiver.requests, "torch_otel.dropped", {"reason": "disk_error", "signal": "traces"}
+        )
         == 21
     )
 

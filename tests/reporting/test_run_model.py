@@ -103,7 +103,8 @@ def test_null_attributes_and_empty_values_lose_nothing():
     step = {"name": schema.STEP, "attributes": [{"key": "empty"}]}
     group = {"resource": {"attributes": None}, "scopeSpans": [{"spans": [step]}]}
     report = report_of(json.dumps({"resourceSpans": [group]}))
-    assert (report["steps"], report["warnings"]) == (1, [])
+    (warning,) = report["warnings"]
+    assert report["steps"] == 1 and warning.startswith("it holds no metrics")
 
 
 def test_a_run_needs_no_folder():

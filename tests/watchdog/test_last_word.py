@@ -36,8 +36,10 @@ def test_a_step_that_ended_before_the_kill_is_not_named(jobs):
     job = in_the_long_step(jobs)
     print(file=job.stdin, flush=True)
     wait_for(lambda: "no long work" in str(spans.requests_in(jobs.runs)))
+    wait_for(lambda: "process state" in str(spans.requests_in(jobs.runs)))
     launchers.kill_with_couriers([job.pid])
-    assert jobs.findings("interrupted") == []
+    (finding,) = jobs.findings("interrupted")
+    assert "was last seen after" in finding["message"] and finding.get("step") is None
 
 
 def test_a_backend_without_logs_gets_a_span(jobs, receivers):

@@ -9,6 +9,7 @@ import torch
 
 import torch_otel
 import torch_otel_exporters
+from torch_otel.core import session
 
 OURS = tuple(os.path.dirname(module.__file__) for module in (torch_otel, torch_otel_exporters))
 KINDS = (TimeoutError, ValueError, KeyError, IndexError, AttributeError, RuntimeError, TypeError)
@@ -55,10 +56,13 @@ def is_hidden(place, kind):
     return bool(raised)
 
 
+# A trace function can raise where no signal can, and so leave a lock held. The background thread
+# would then wait for that lock, and each flush for that thread, so the thread is kept asleep.
+session._ONE_SECOND = 10**6
 torch_otel.instrument(span_budget=1)
 work()
 places = set()
 run_traced(places.add)
 hidden = [place for place in sorted(places) for kind in KINDS if is_hidden(place, kind)]
 print(len(places), sorted(set(hidden)), flush=True)
-os._exit(0)  # a trace function can raise where no signal can, and so leave a lock held
+os._exit(0)

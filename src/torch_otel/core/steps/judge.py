@@ -48,6 +48,8 @@ class Judge:
 
     def judge_waiting(self, recorder: Recorder | None, identity: StepIdentity) -> list[Step]:
         judged: list[Step] = []
+        if not (self.waiting or self._is_judging):
+            return judged
         with self._lock:
             if self._is_judging or not self.waiting:  # a signal handler may interrupt a batch
                 return judged
