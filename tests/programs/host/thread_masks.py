@@ -14,11 +14,13 @@ def unblocked_threads():
         1 << number - 1 for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
     )
     threads = []
-    for thread in os.listdir("/proc/self/task"):
+    # After a fork, the SDK joins a thread of its own, which /proc may list for a moment longer.
+    others = [t.native_id for t in threading.enumerate() if t is not threading.current_thread()]
+    for thread in (os.getpid(), *others):
         with open(f"/proc/self/task/{thread}/status") as status:
             blocked = next(int(line.split()[1], 16) for line in status if "SigBlk" in line)
         if wanted & ~blocked:
-            threads.append("main" if int(thread) == os.getpid() else thread)
+            threads.append("main" if thread == os.getpid() else thread)
     assert threading.active_count() >= 3 and not signal.pthread_sigmask(signal.SIG_BLOCK, [])
     return threads
 
