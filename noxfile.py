@@ -101,9 +101,9 @@ def between(session: nox.Session, torch: str) -> None:
 
 
 @nox.session(**CONDA)
-@nox.parametrize("python,torch", [("3.11", "2.11.0"), ("3.14", "2.16.0")])
+@nox.parametrize("python,torch", [("3.11", "2.11.0"), ("3.12", "2.15.0"), ("3.14", "2.16.0")])
 def newest(session: nox.Session, torch: str) -> None:
-    """The newest torch and Python, and 2.11. These are CUDA builds of several gigabytes."""
+    """The newest torch and Python, 2.15 and 2.11. These are CUDA builds of several gigabytes."""
     install(session, f"torch=={torch}", "transformers")
     pytest(session, *CORE_TESTS)
 
@@ -151,6 +151,13 @@ def launchers(session: nox.Session) -> None:
         apart = ("unshare", "--net", "sh", "-c", f'{network} && exec "$@"', "-")
         tests = (f"{session.bin}/python", "-m", "pytest", "-q", "-m", "", "-k", chosen, *files)
         session.run(*apart, *tests, *session.posargs, external=True)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """All that needs a GPU, in under ten minutes. Without a registry, run benchmarks/on_gpu.py."""
+    install(session, "torch", "transformers")
+    session.run("python", "benchmarks/on_gpu.py", *session.posargs)
 
 
 @nox.session

@@ -7,6 +7,7 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from importlib import metadata
 from pathlib import Path
@@ -24,6 +25,18 @@ def serving(program, *arguments):
     variables = {**os.environ, "PYTHONPATH": TESTS}
     with subprocess.Popen(command, env=variables, text=True, **pipes) as process:
         yield process.stdout.readline().strip()
+
+
+@contextlib.contextmanager
+def new_jobs():
+    from support.jobs import Jobs
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        jobs = Jobs(Path(folder))
+        try:
+            yield jobs
+        finally:
+            jobs.stop_all()
 
 
 def live_receiver():

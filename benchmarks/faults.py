@@ -1,16 +1,12 @@
 """Plants faults at random in real gloo jobs, and scores the first finding: `[FAULTS [HEALTHY [SEED]]]`."""
 
 import collections
-import contextlib
 import random
 import sys
-import tempfile
-from pathlib import Path
 
-from common import PROGRAMS, heading, row
+from common import PROGRAMS, heading, new_jobs, row
 
 from support import spans
-from support.jobs import Jobs
 from support.receiver import wait_for
 from support.stalls import stalled_ranks
 
@@ -20,16 +16,6 @@ KINDS = (*SLOW, *FINDING, "straggler", "hang")
 given = list(map(int, sys.argv[1:]))
 faults, healthy, seed = given + [50, 10, 0][len(given) :]
 chance = random.Random(seed)
-
-
-@contextlib.contextmanager
-def new_jobs():
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        jobs = Jobs(Path(folder))
-        try:
-            yield jobs
-        finally:
-            jobs.stop_all()
 
 
 def findings(jobs, kind, ranks, *plant):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 import torch_otel
-from support import spans, tiers
+from support import devices, recordings, spans, tiers
 from support.jobs import ROOT, Jobs
 from support.receiver import Receiver
 from torch_otel import safety, schema
@@ -62,6 +62,23 @@ def jobs(tmp_path):
     started.env["TORCH_OTEL_EXIT_TIMEOUT"] = str(EXIT_TIMEOUT)
     yield started
     started.stop_all()
+
+
+@pytest.fixture(params=["sim", "cuda"])
+def device(request, jobs):
+    """With TEST_RECORD_TO set, what the test's job wrote is saved there."""
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    if request.param == "sim":
+        if torch.__version__ < (2, 13) or torch.cuda.is_available():
+            pytest.skip("the test device needs torch 2.13, and to be the only accelerator")
+        jobs.env |= devices.simulated_env()
+    failures = request.session.testsfailed
+    yield request.param
+    if (folder := os.environ.get("TEST_RECORD_TO")) and jobs.runs.exists():
+        recordings.save(jobs, folder, request.node.name, request.session.testsfailed == failures)
 
 
 @pytest.fixture

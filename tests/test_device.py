@@ -7,29 +7,10 @@ import torch
 
 import torch_otel
 from support import devices
+from support.devices import need_two, only_cuda, only_simulated
 from support.jobs import line_of, our_lines
 
-TIMED = {"TORCH_OTEL_DEVICE_TIME": "1"}
-
-
-@pytest.fixture(params=["sim", "cuda"])
-def device(request, jobs):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
-    if request.param == "sim":
-        if torch.__version__ < (2, 13) or torch.cuda.is_available():
-            pytest.skip("the test device needs torch 2.13, and to be the only accelerator")
-        jobs.env |= devices.simulated_env()
-    return request.param
-
-
-only_simulated = pytest.mark.parametrize("device", ["sim"], indirect=True)
-only_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
-
-
-def need_two(device):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+HOST_TIME = {"TORCH_OTEL_DEVICE_TIME": "0"}
 
 
 def report(jobs):
@@ -60,7 +41,7 @@ def slow_steps(jobs):
 
 
 def test_device_time_is_the_planted_time_and_costs_no_sync(jobs, device):
-    before, after, _ = json.loads(jobs.run("device/timed_steps.py", "none", env=TIMED).stdout)
+    before, after, _ = json.loads(jobs.run("device/timed_steps.py", "none").stdout)
     found = jobs.spans
     timed = found.named("torch.device_step")
     assert [found.parent_of(span)["torch.step.number"] for span in timed] == list(range(60))
@@ -84,7 +65,7 @@ def test_device_time_is_the_planted_time_and_costs_no_sync(jobs, device):
     ("fault", "slow"), [("device", {45: "device"}), ("sleep", {40: "unknown"})]
 )
 def test_the_device_is_blamed_only_for_work_that_was_queued_on_it(jobs, device, fault, slow):
-    jobs.run("device/timed_steps.py", fault, env=TIMED)
+    jobs.run("device/timed_steps.py", fault)
     assert slow_steps(jobs) == slow
     (finding,) = findings_about(jobs, on_time(jobs) | slow.keys())
     assert dict.fromkeys(finding["steps"], finding["reason"]).items() >= slow.items()
@@ -93,7 +74,7 @@ def test_the_device_is_blamed_only_for_work_that_was_queued_on_it(jobs, device, 
 
 
 def test_without_device_time_the_report_distrusts_host_time(jobs, device):
-    before, after, _ = json.loads(jobs.run("device/timed_steps.py", "none").stdout)
+    before, after, _ = json.loads(jobs.run("device/timed_steps.py", "none", env=HOST_TIME).stdout)
     assert not jobs.spans.named("torch.device_step")
     assert device == "cuda" or after["events_made"] == before["events_made"]
     (finding,) = findings_about(jobs, on_time(jobs) & set(range(9, 60, 10)))
@@ -102,15 +83,36 @@ def test_without_device_time_the_report_distrusts_host_time(jobs, device):
 
 
 @only_simulated
-def test_a_device_error_ends_the_timing_and_not_the_job(jobs, device):
-    result = jobs.run("device/timed_steps.py", "broken", env=TIMED)
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("broken", "illegal memory access"),
+        *((f"clock={x}", "cannot be true") for x in ("-1", "1e4", "nan")),
+    ],
+)
+def test_a_device_error_or_a_false_reading_ends_the_timing_and_not_the_job(
+    jobs, device, fault, cause
+):
+    result = jobs.run("device/timed_steps.py", fault)
     (line,) = [line for line in our_lines(result.stderr) if "not timed" in line]
-    assert "illegal memory access" in line
+    assert cause in line
     assert len(jobs.spans.named("torch.step")) == 60
+    assert all(0 < s["torch.device.time"] < 60 for s in jobs.spans.named("torch.device_step"))
+
+
+@only_simulated
+def test_a_capture_that_we_cannot_see_is_not_spoilt(jobs, device):
+    _, after, _ = json.loads(jobs.run("device/timed_steps.py", "unseen capture").stdout)
+    assert after["calls_in_capture"] > 0 == after["captures_spoilt"]
+    assert len(jobs.spans.named("torch.device_step")) == 60
+
+
+def test_a_wait_of_the_programs_own_still_reaches_its_base(jobs, device):
+    assert jobs.run("device/own_work_class.py").stdout == "1 True\n"
 
 
 def test_without_the_tap_steps_keep_their_host_time(jobs, device):
-    result = jobs.run("device/timed_steps.py", "none", env=TIMED | {"TORCH_OTEL_NATIVE_TAP": "0"})
+    result = jobs.run("device/timed_steps.py", "none", env={"TORCH_OTEL_NATIVE_TAP": "0"})
     assert "it needs our C++ extension" in result.stderr and report(jobs)["host_time_only"]
 
 
@@ -118,7 +120,7 @@ def test_without_the_tap_steps_keep_their_host_time(jobs, device):
 @pytest.mark.parametrize("fetch", ["fetch in the step", "fetch between steps"])
 def test_each_fault_is_blamed_on_its_rank_and_step_with_hosts_ahead(jobs, device, fetch):
     need_two(device)
-    jobs.torchrun(devices.FOLDER / "two_ranks.py", "device", "input", "recompile", fetch, env=TIMED)
+    jobs.torchrun(devices.FOLDER / "two_ranks.py", "device", "input", "recompile", fetch)
     # Each fault takes 0.5 s or more. A busy machine's short delays can add up to as much.
     every = jobs.spans.named("torch.step")
     long = {s["torch.step.number"] for s in every if s["torch.device.duration"] > 0.4}
@@ -142,7 +144,7 @@ def test_each_fault_is_blamed_on_its_rank_and_step_with_hosts_ahead(jobs, device
 @pytest.mark.integration
 def test_a_slow_device_makes_a_straggler(jobs, device):
     need_two(device)
-    jobs.torchrun(devices.FOLDER / "two_ranks.py", "straggler", env=TIMED)
+    jobs.torchrun(devices.FOLDER / "two_ranks.py", "straggler")
     (finding,) = findings_about(jobs, steps=())
     assert (finding["kind"], finding["rank"], finding["reason"]) == ("straggler", 1, "device")
     assert finding["ratio"] == pytest.approx(1.5, rel=0.02)
@@ -151,7 +153,7 @@ def test_a_slow_device_makes_a_straggler(jobs, device):
 @pytest.mark.integration
 def test_in_host_time_a_stall_is_found_at_the_peers_next_sync(jobs, device):
     need_two(device)
-    jobs.torchrun(devices.FOLDER / "two_ranks.py", "recompile")
+    jobs.torchrun(devices.FOLDER / "two_ranks.py", "recompile", env=HOST_TIME)
     (stall,) = jobs.findings("rank_stall")
     assert (stall["rank"], stall["step"], stall["waiting_ranks"]) == (1, 63, [0])
     costly = [f for f in findings_about(jobs, range(63, 70)) if f["seconds"] > 0.3]
@@ -281,7 +283,7 @@ def test_doctor_says_when_there_is_no_accelerator(jobs):
 
 @only_cuda
 def test_we_never_initialise_cuda(jobs, device):
-    assert jobs.run("core/cpu_step.py", env=TIMED).stdout == "False\n"
+    assert jobs.run("core/cpu_step.py").stdout == "False\n"
 
 
 @only_cuda
@@ -304,14 +306,14 @@ def test_a_window_notes_the_line_of_each_sync(jobs, device):
 
 @pytest.mark.parametrize("kind", ["starved", "hidden", "waiting"])
 def test_host_work_costs_only_while_the_device_is_starved(jobs, device, kind):
-    jobs.run("device/host_work.py", kind, env=TIMED)
+    jobs.run("device/host_work.py", kind)
     costs = jobs.findings("steady_cost")
     expected = [line_of("device/host_work.py", "host work")] if kind == "starved" else []
     assert [cost["location"] for cost in costs] == expected
 
 
 def test_without_device_time_host_work_is_named_but_not_priced(jobs, device):
-    jobs.run("device/host_work.py", "starved")
+    jobs.run("device/host_work.py", "starved", env=HOST_TIME)
     (finding,) = [f for f in jobs.findings() if f["kind"] in ("steady_cost", "host_time")]
     assert (finding["kind"], finding["seconds"]) == ("host_time", 0)
     assert finding["location"] == line_of("device/host_work.py", "host work")

@@ -59,7 +59,7 @@ CATEGORIES = {
     "input": "waiting for a DataLoader",
     "checkpoint": "in `torch.save` and distributed checkpoints",
     "gc": "in Python's garbage collector",
-    "collective": "asleep while a gloo or MPI collective was in flight; with `device_time`, also in collectives on the device that no work is known to overlap",
+    "collective": "waiting for a collective: asleep on the host for gloo or MPI, and on its stream for NCCL and its like",
     "profiler": "starting, stopping and exporting a profiler",
     "cpu_contention": "waiting for a CPU, or, in a slow step, for the GIL",
 }
@@ -87,11 +87,18 @@ GPU_IDLE = _add("torch.gpu.idle", "double", "The rest of that time, in seconds."
 GPU_EXPOSED = _add("torch.gpu.exposed_communication", "double", "Seconds in which only communication kernels ran.")
 
 _section("Steps on the device")
-DEVICE_STEP = _add("torch.device_step", "span", "With `device_time`: the step on its stream, at the device's times. The step's own span has these attributes too.")
+DEVICE_STEP = _add("torch.device_step", "span", "On an accelerator: the step on its stream, at the device's times. The step's own span has these attributes too.")
 DEVICE_TIME = _add("torch.device.time", "double", "Seconds of the step on its stream, less those in which it is known to have been starved. This is not busy time: gaps between kernels count.")
 DEVICE_STARVED = _add("torch.device.starved", "double", "Seconds in which the stream had none of the steps' work: before this step, and while the host was in a DataLoader, a compile, a checkpoint or a profiler.")
-DEVICE_COLLECTIVE = _add("torch.device.collective", "double", "Seconds in which a collective was under way, overlapped or not. Absent if the step had more than one for each millisecond.")
+DEVICE_COLLECTIVE = _add("torch.device.collective", "double", "Seconds in which a collective was under way, overlapped or not. On `nccl2`, an asynchronous one counts only while it is waited for. Absent if the step had more than one for each millisecond.")
 DEVICE_QUEUED = _add("torch.device.queued", "double", "Seconds in which the stream is known to have had work queued, other than waits for collectives.")
+DEVICE_PHASES = {
+    "before_backward": "before its last backward pass began, which is mostly the forward pass",
+    "queued_before_backward": "in the part of that for which it is known to have had work queued",
+    "backward": "in backward passes",
+    "optimizer": "in optimizer steps",
+}
+DEVICE_IN = {name: _add(f"torch.device.phase.{name}", "double", f"Seconds of the stream {what}, without its waits.") for name, what in DEVICE_PHASES.items()}
 DEVICE_LAG = _add("torch.device.lag", "double", "On the step: seconds from its start on the host to its start on the device.")
 DEVICE_DURATION = _add("torch.device.duration", "double", "On the step: seconds from its start to its end on the device. The step's categories, slowness and metrics are by this time.")
 
@@ -104,7 +111,8 @@ STEPS_DURATIONS = _add("torch.steps.durations", "int[]", "Their durations.")
 STEPS_GAPS = _add("torch.steps.gaps", "int[]", "The time from the end of the step before each.")
 STEPS_IN = {name: _add(f"torch.steps.time.{name}", "int[]", f"As `{key}`.") for name, key in TIME_IN.items()}
 STEPS_BEFORE = {name: _add(f"torch.steps.before.{name}", "int[]", "The same, in the gap.") for name in ("input", "checkpoint", "profiler", "compile", "collective")}
-STEPS_QUEUED = _add("torch.steps.queued", "int[]", "As `torch.device.queued`. With `device_time`, all these lists are in the device's time.")
+STEPS_QUEUED = _add("torch.steps.queued", "int[]", "As `torch.device.queued`. On an accelerator, all these lists are in the device's time.")
+STEPS_ON_DEVICE = {name: _add(f"torch.steps.device.{name}", "int[]", f"As `{key}`.") for name, key in DEVICE_IN.items()}
 STEPS_REASONS = _add("torch.steps.slow_reasons", "string[]", "Empty for a step that was not slow.")
 STEPS_TOKENS = _add("torch.steps.tokens", "int[]", "As `torch.step.tokens`.")
 STEPS_THREADS = _add("torch.steps.threads", "int[]", "As `torch.step.thread`, with 0 for the main thread.")
@@ -126,12 +134,19 @@ _section("Hangs")
 STACK = _add("code.stacktrace", "string", "On the record of a step that runs long, and on its span if it never ends: its thread's Python stack, without values.")
 STACK_SOURCE = _add("torch.stall.stack_source", "string", "`py-spy`; or `in-process` or `none`, and why.")
 STALL_LOCATION = _add("torch.stall.location", "string", "`file:line` of the innermost frame in the user's own code.")
-STALL_ACTIVITY = _add("torch.stall.activity", "string", "What a rank that makes no progress is in: `collective`, `compile`, `checkpoint`, `profiler`, `input` or `other`; `busy` if it runs operators or computes, and `idle` if it waits to be given a request. A last record says `over`.")
+STALL_ACTIVITY = _add("torch.stall.activity", "string", "What a rank that makes no progress is in: `collective`, `compile`, `checkpoint`, `profiler`, `input` or `other`; `device` if it waits for its device, which may be in a collective that has no record; `unclear` if nothing shows whether it waits for a peer; `busy` if it runs operators or computes; and `idle` if it waits to be given a request. A last record says `over`.")
+STALL_STREAM = _add("torch.stall.stream", "string", "`busy` if the steps' stream has unfinished work, or `idle`. Absent if that could not be read.")
 STALLED_FOR = _add("torch.stall.duration", "double", "Seconds since it last began a step, a range or a compiled call, or was last busy.")
 FLIGHT_RECORD = _add("torch.flight_recorder", "span", "One rank's imported dump, with a child for each collective in flight.")
 IN_FLIGHT = _add("torch.collective.in_flight", "string[]", "From torch's flight recorder, oldest first: `group#number operation sizes`. A send or a receive has no number.")
 PASSED = _add("torch.collective.passed", "string[]", "With it: `group#number` of the last collective that the rank finished in each group.")
 GROUPS = _add("torch.collective.groups", "string[]", "With it: `group=ranks` for groups of up to 64.")
+
+_section("The GPU's health, if NVIDIA's Python bindings are installed")
+GPU_THROTTLED = _add("torch.gpu.throttled_by", "string[]", "On a log record when it changes, on a stall's records, and on the spans that a death cut short: what holds the GPU's clocks down.")
+GPU_ECC_ERRORS = _add("torch.gpu.uncorrected_ecc_errors", "int", "With it: those since the job began to use the GPU.")
+GPU_XIDS = _add("torch.gpu.xid_errors", "int[]", "With it: the numbers of the Xid errors since then.")
+GPU_PROBLEM = _add("torch.gpu.nvml_error", "string", "With it: why NVML no longer answers, such as `GPU is lost`.")
 
 _section("Compiles")
 COMPILE = _add("torch.compile", "span", "One root compile; the function's name follows. Its children keep torch's step names.")
@@ -322,7 +337,7 @@ POD = _add("k8s.pod.name", "string", "The pod: `POD_NAME`, or else the host's na
 PYTHON_VERSION = _add("process.runtime.version", "string", "Python's version.")
 TORCH_VERSION = _add("torch.version", "string", "Torch's version.")
 ACCELERATOR = _add("torch.accelerator", "string", "`cuda`, `xpu` or another, once the job has initialised it.")
-STEP_CLOCK = _add("torch.step.clock", "string", "With `device_time`: `device`, or `host` if steps could not be timed there.")
+STEP_CLOCK = _add("torch.step.clock", "string", "On an accelerator: `device`, or `host` if steps could not be timed there.")
 GPU_MODEL = _add("torch.gpu.model", "string", "The model of the GPU in use.")
 GPU_UUID = _add("torch.gpu.uuid", "string", "Its UUID as DCGM spells it.")
 GPU_CAPACITY = _add("torch.gpu.capacity", "int", "Its memory, in bytes.")
@@ -350,12 +365,17 @@ REGION_CALLS = _metric("torch.compiled_region.calls", "counter", "{call}", "Runs
 REGION_TIME = _metric("torch.compiled_region.time", "counter", "s", "Host time in regions, less nested regions and compiles.", FUNCTION)
 STEP_DURATION = _metric("torch.step.duration", "histogram", "s", "Time of each step.", bounds=STEP_BOUNDS)
 STEP_SECONDS = _metric(STEP_TIME, "counter", "s", "Time of all steps by category, with `work` for the rest.", "category")
-PHASE_SECONDS = _metric("torch.step.phase.time", "counter", "s", "The `work` of all steps as `forward`, `backward`, `optimizer` and `other`, divided by stack samples. Sent by the courier.", "phase")
+PHASE_SECONDS = _metric("torch.step.phase.time", "counter", "s", "The `work` of all steps as `forward`, `backward`, `optimizer` and `other`: in the device's time where backward runs on one, and else divided by stack samples. Sent by the courier.", "phase")
+HOST_WORK = _metric("torch.host_work.time", "counter", "s", "Sampled time in Python code that cannot be a wait for a peer or a device, other than input. Sent by the courier.")
 TOKENS = _metric(STEP_TOKENS, "counter", "{token}", "The sum of what was given to `step(tokens=)`.")
 STARTUP_SECONDS = _metric("torch.startup.time", "gauge", "s", "The time before the first step, by the parts that `torch.startup` has. Sent by the courier.", "part")
 BETWEEN_STEPS = _metric("torch.between_steps.time", "counter", "s", "Time between one `step()` and the next by category, with `unknown` for the rest.", "category")
 SLOW_STEPS = _metric("torch.step.slow.count", "counter", "{step}", "Slow steps, exported or not.", "reason")
-STALLED = _metric("torch.stall.active", "gauge", "{stall}", "1 while the process makes no progress. Outside a step, `other` is `between_steps`. Sent by the courier as it changes.", STALL_ACTIVITY)
+STALLED = _metric("torch.stall.active", "gauge", "{stall}", "1 while the process makes no progress. Outside a step, `other` is `between_steps` and `unclear` is `unclear_between_steps`. Sent by the courier as it changes.", STALL_ACTIVITY)
+STALLED_STACK = _metric("torch.stall.stack", "gauge", "{digest}", "During a stall: a number that is equal on ranks with the same stack. It is 0 if that is not known.")
+STALLED_AFTER = _metric("torch.stall.collectives", "gauge", "{collective}", "During a stall: how many collectives the rank has enqueued. It is 0 if the last was a send or a receive.")
+STALLED_ON = _metric("torch.stall.awaited_collective", "gauge", "{collective}", "During a stall: the number of the rank's oldest collective in flight, if all members finish that kind together.", COLLECTIVE_GROUP)
+STALLED_PAST = _metric("torch.stall.finished_collective", "gauge", "{collective}", "During a stall: the number of the last collective that the rank finished.", COLLECTIVE_GROUP)
 MEMORY_USED = _metric("torch.memory.used", "gauge", "By", "Memory of the `job` and of its DataLoader `workers` that no file backs. Sent by the courier.", "process")
 MEMORY_ALLOWED = _metric(MEMORY_LIMIT, "gauge", "By", "What the job's cgroup allows, or else what its host has. Sent by the courier.")
 MEMORY_AVAILABLE = _metric(MEMORY_LEFT, "gauge", "By", "The part of that which is free, or can be freed. Sent by the courier.")

@@ -211,7 +211,7 @@ def test_alerts_and_dashboard_queries_against_what_we_export(jobs, receivers):
     ]
     series, count = prometheus.series(requests), prometheus.count
     # A few seconds of imports or of a first compile would stay at their peak, as if stuck.
-    brief = re.compile(r'activity="other"|^torch_compile_active.*rank="0"')
+    brief = re.compile(r'activity="(other|unclear|between).*"|^torch_compile_active.*rank="0"')
     series = [entry for entry in series if not brief.search(entry["series"])]
     passing = ("TorchRecompilingAfterWarmup", "TorchEagerFallback", "TorchTelemetryDropped")
     lasting = ("TorchCompileStuck", "TorchRankDiverges")
@@ -221,7 +221,13 @@ def test_alerts_and_dashboard_queries_against_what_we_export(jobs, receivers):
     checks.append(count('ALERTS{torch_distributed_rank="0"}', 30, 0))
     panels = json.loads((STACK / "dashboard.json").read_text())["panels"]
     queries = [t["expr"].replace("$run", "r") for panel in panels for t in panel["targets"]]
-    checks += [count(f"count({query})", 10, 1) for query in queries]
+    # This job has no collectives, so the panels that compare ranks by their waits must stay empty.
+    by_waits = re.compile('torch:(own|peers)_work|collective"}')
+    checks += [
+        count(f"count({query})", 10, int(not by_waits.search(query)))
+        for query in queries
+        if "torch:steps" not in query
+    ]
     healthy = [entry for entry in series if 'rank="0"' in entry["series"]]
     prometheus.check(jobs, (series, checks), (healthy, [count("ALERTS", m, 0) for m in (5, 30)]))
 
@@ -273,6 +279,9 @@ def test_the_rules_and_the_report_come_to_one_verdict(jobs, name):
     assert sorted(set(map(alert_for, uneven))) == alerts
     checks = [prometheus.count(f'ALERTS{{{alert},alertstate="firing"}}', 30, 1) for alert in alerts]
     checks.append(prometheus.count("ALERTS", 30, len(alerts)))
+    panels = json.loads((STACK / "dashboard.json").read_text())["panels"]
+    queries = [t["expr"].replace("$run", "simulated") for p in panels for t in p["targets"]]
+    checks += [prometheus.count(f"count({query})", 10, 1) for query in queries if "torch:" in query]
     prometheus.check(jobs, (prometheus.series(spans.requests_in(jobs.runs), grows=True), checks))
 
 

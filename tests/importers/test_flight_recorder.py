@@ -134,3 +134,21 @@ def test_a_damaged_tar_is_named_and_the_rest_is_read(jobs, damage, imported):
     path.write_bytes(damage(path.read_bytes(), second))
     result = jobs.cli("import", path, status=1)
     assert "ends early or is damaged" in result.stderr and f"from {imported}" in result.stdout
+
+
+def batch(number, is_done):
+    """As the older NCCL backend records it: the send itself is never retired."""
+    common = dump()["entries"][0] | {"is_p2p": True, "p2p_seq_id": number}
+    return [
+        common | {"profiling_name": "nccl:send 0->1", "retired": False},
+        common | {"profiling_name": "nccl:coalesced", "retired": is_done},
+    ]
+
+
+def test_only_the_sends_of_an_unfinished_batch_are_in_flight(jobs):
+    finished = [entry for number in range(40) for entry in batch(number, True)]
+    dumps = {
+        rank: dump() | {"entries": finished + batch(40, False) * (rank != 1)} for rank in range(4)
+    }
+    (finding,) = findings(jobs, dumps)
+    assert finding["rank"] == 1 and finding["message"].endswith("wait for it in send.")

@@ -1,6 +1,7 @@
 """Exported metrics as promtool's series, and its checks."""
 
 import json
+import re
 import shutil
 
 from . import spans
@@ -10,10 +11,11 @@ STACK = ROOT / "exporters" / "torch_otel_exporters" / "configs" / "grafana-stack
 PROMOTED = ("torch.run.id", "torch.distributed.rank", "torch.pipeline.stage")
 
 
-def series(requests, grows=False):
+def series(requests, grows=False, keeps_peaks=True):
     """Each point under the name and labels that Prometheus' OTLP receiver gives it.
 
     With `grows`, the recorded run is repeated every minute. Else it begins at minute 1 and stays.
+    With `keeps_peaks`, a gauge never falls back to 0, as if the job were stuck.
     """
     found = {}
     for resource, metric in spans.items(requests, "Metrics", "metrics"):
@@ -39,9 +41,7 @@ def series(requests, grows=False):
                 found[f"{name}_total{{{text}}}"] = (
                     f"0+{value:f}x40" if grows else f"_ {value:f}+0x39"
                 )
-            elif (
-                value or f"{name}{{{text}}}" not in found
-            ):  # a gauge stays at its peak, as if stuck
+            elif value or not keeps_peaks or f"{name}{{{text}}}" not in found:
                 found[f"{name}{{{text}}}"] = f"_ {value:f}+0x39"
     return [{"series": name, "values": values} for name, values in found.items()]
 
@@ -65,3 +65,22 @@ def check(jobs, *cases):
     rules = {"rule_files": [str(STACK / "alerts.yaml")], "tests": tests}
     (jobs.folder / "rules.json").write_text(json.dumps(rules))
     jobs.finish(jobs.launch(shutil.which("promtool"), "test", "rules", "rules.json"))
+
+
+def firing(jobs, requests, grows=False):
+    """The name and rank of each alert that fires once this has gone on for half an hour."""
+    query = 'count by (alertname, torch_distributed_rank) (ALERTS{alertstate="firing"})'
+    checks = [{"expr": query, "eval_time": "30m", "exp_samples": []}]
+    test = {
+        "interval": "1m",
+        "input_series": series(requests, grows, False),
+        "promql_expr_test": checks,
+    }
+    rules = {"rule_files": [str(STACK / "alerts.yaml")], "tests": [test]}
+    (jobs.folder / "rules.json").write_text(json.dumps(rules))
+    # promtool can only compare, so it is told to expect none, and prints those that it got.
+    result = jobs.finish(jobs.launch(shutil.which("promtool"), "test", "rules", "rules.json"), None)
+    output = result.stdout + result.stderr
+    assert result.returncode == 0 or "got: {" in output, output
+    found = re.findall(r'alertname="(\w+)"(?:, torch_distributed_rank="(\d+)")?', output)
+    return {(name, int(rank) if rank else None) for name, rank in found}

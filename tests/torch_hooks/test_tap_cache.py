@@ -1,6 +1,7 @@
 """A file in the cache that is not this torch's tap is rebuilt, and never loaded."""
 
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from support.jobs import ROOT
 from support.receiver import wait_for
+from torch_otel._torch import tap_build
 from torch_otel._torch.tap_build import TapBuild, TapUnavailable
 
 
@@ -82,3 +84,21 @@ def test_a_damaged_tap_in_a_read_only_cache_is_named(library, good, monkeypatch)
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK and access(path, mode))
     with pytest.raises(TapUnavailable, match=r"damaged.*read-only"):
         TapBuild().start()
+
+
+def test_a_host_that_builds_too_leaves_the_first_hosts_library_in_place(library, good, tmp_path):
+    """The first host finishes while the second compiles, as when their locks are per node."""
+    partial = tmp_path / "cache" / "second.tmp"
+    partial.write_bytes(b"from the second host")
+    library.write_bytes(b"mapped" + tap_build._seal(library, b"mapped"))
+    mapped = library.stat().st_ino
+    tap_build._publish(partial, library)
+    assert library.stat().st_ino == mapped and library.read_bytes().startswith(b"mapped")
+
+
+def test_another_compiler_or_c_library_has_a_tap_of_its_own(library, tmp_path, monkeypatch):
+    with (tmp_path / "cxx").open("a") as compiler:
+        compiler.write("# a newer version\n")
+    newer = TapBuild().library
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.17"))
+    assert len({library, newer, TapBuild().library}) == 3

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .importing import loaded
 from .patches import Patches
+from .recorder import Stretch, Tap
 
 _GRAPH_CLASSES = (("cuda", "CUDAGraph"), ("xpu", "XPUGraph"), ("accelerator", "Graph"))
 
@@ -84,3 +85,22 @@ def watch_captures(
             if hasattr(graph_class, "capture_begin"):
                 patches.surround(graph_class, "capture_begin", beginning, end_if_refused)
                 patches.surround(graph_class, "capture_end", id, ended)
+
+
+def mark_backward_and_waits(patches: Patches, tap: Tap) -> None:
+    """Neither has a range that can be heard without taxing every operator (2.8 to 2.16)."""
+    torch = sys.modules["torch"]
+
+    def mark(owner: Any, name: str, kind: Stretch) -> None:
+        patches.replace(
+            owner, name, tap.marked(getattr(owner, name), kind, isinstance(owner, type))
+        )
+
+    with patches.feature("phases on the device"):
+        mark(torch.autograd, "_engine_run_backward", Stretch.BACKWARD)
+    if torch.distributed.is_available():
+        with patches.feature("waits for collectives"):
+            mark(torch.distributed.Work, "wait", Stretch.WAIT)
+            functional = torch.ops._c10d_functional.wait_tensor
+            mark(functional, "_op", Stretch.WAIT)
+            mark(functional.default, "_op", Stretch.WAIT)  # which compiled code calls

@@ -1,24 +1,47 @@
 """Torch's record of a rank's latest collectives, read from this process or from a dump."""
 
+import functools
 import json
 import re
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType
+from typing import Any, NamedTuple
 
+from torch_otel_exporters import job_signals
 from torch_otel_exporters.records import Attributes
 
 from .. import schema
-from . import process_facts
+from . import process_facts, process_group
 
 _MAX_IN_FLIGHT, _MAX_GROUPS, _MAX_MEMBERS = 32, 64, 64
 Dump = Mapping[str, Any]
 
 
+def _is_finished(entry: Dump) -> bool:
+    """On gloo an entry's `state` stays `scheduled` (2.13), so `retired` decides too."""
+    return bool(entry.get("retired") or entry.get("state") == "completed")
+
+
 def in_flight(dump: Dump) -> list[Dump]:
-    """On gloo an entry's `state` stays `scheduled` (2.13), so `retired` decides."""
-    entries = dump.get("entries") or ()
-    return [e for e in entries if not e.get("retired") and e.get("state") != "completed"]
+    """Each call in a batch has an entry that the older NCCL backend never retires (2.8 to 2.16).
+
+    The `coalesced` entry that follows them in their group tells whether they have finished.
+    """
+    batches: dict[str, Dump] = {}  # the next such entry of each group
+    found: list[Dump] = []
+    for entry in reversed(dump.get("entries") or ()):
+        group = entry["process_group"][0]
+        if entry["profiling_name"].endswith("coalesced"):
+            batches[group] = entry
+        elif (batch := batches.get(group)) and batch.get("p2p_seq_id") == entry.get("p2p_seq_id"):
+            if _is_finished(batch):
+                continue
+            if entry.get("is_p2p") and found[-1] is batch:  # the calls themselves say more
+                found.pop()
+        if not _is_finished(entry):
+            found.append(entry)
+    return found[::-1]
 
 
 def operation(entry: Dump) -> str:
@@ -54,24 +77,81 @@ def state(dump: Dump) -> Attributes:
     }
 
 
-def _dumps(with_entries: bool) -> list[Dump]:
-    """NCCL has a recorder of its own. Only its entries in flight are asked for."""
-    if process_facts.rank_and_world_size() is None:
-        return []
+class _Recorder(NamedTuple):
+    """One of torch's recorders that has seen a collective."""
+
+    name: str
+    read: Callable[[bool, bool], bytes]  # told whether to give entries, and only the open ones
+    counts: list[Dump]  # for each group
+
+    @property
+    def may_have_some_in_flight(self) -> bool:
+        """With TORCH_NCCL_BLOCKING_WAIT the counts stay at -1 (2.8 to 2.16)."""
+        return self.waits or any(g["last_enqueued_collective"] == "-1" for g in self.counts)
+
+    @property
+    def waits(self) -> bool:
+        counts = self.counts
+        return any(g["last_enqueued_collective"] != g["last_completed_collective"] for g in counts)
+
+
+_OLDER_NCCL = "the older NCCL backend's"
+
+
+def _readers() -> dict[str, Callable[[bool, bool], bytes]]:
+    """From torch 2.15 a hook records `nccl2` and most others, into a recorder for each backend."""
     c10d = sys.modules["torch"]._C._distributed_c10d
-    readers = (getattr(c10d, f"_dump_{name}_trace_json", None) for name in ("nccl", "fr"))
-    return [json.loads(read(with_entries, True)) for read in readers if read]
+    readers = {_OLDER_NCCL: getattr(c10d, "_dump_nccl_trace_json", None)}
+    read: Any = getattr(c10d, "_dump_fr_trace_json", None)
+    readers["gloo's"] = read
+    with job_signals.suppress(TypeError):  # it takes no backend before then
+        for name in sorted({"nccl2", *process_group.backend_names()} - {"gloo"}) if read else ():
+            (own := functools.partial(read, backend=name))(False, True)
+            readers[f"the hook's, for {name}"] = own
+    return {name: reader for name, reader in readers.items() if reader}
 
 
-def statuses() -> list[Dump]:
-    """Each group's counts of collectives. This takes microseconds, and touches no device."""
-    return [group for dump in _dumps(False) for group in (dump.get("pg_status") or {}).values()]
+def _recorders() -> list[_Recorder]:
+    """This takes microseconds, and touches no device."""
+    readers = _readers() if process_facts.rank_and_world_size() else {}
+    counts = {
+        name: json.loads(read(False, True)).get("pg_status") for name, read in readers.items()
+    }
+    return [_Recorder(name, readers[name], [*c.values()]) for name, c in counts.items() if c]
 
 
-def state_now() -> Attributes:
-    """Empty if the recorder is off. The entries hold the GIL for up to 0.1 s, so ask seldom."""
-    groups = statuses()
-    if all(g["last_enqueued_collective"] == g["last_completed_collective"] for g in groups):
-        return state({}) if groups else {}
-    dumps = _dumps(True)
-    return state(max(dumps, key=lambda dump: len(in_flight(dump))))
+def names_in_use() -> list[str]:
+    return [recorder.name for recorder in _recorders()]
+
+
+class Outline(NamedTuple):
+    """What can be told at once, from the counts of collectives."""
+
+    waits: bool | None  # None if the recorder is off, or its counts say nothing
+    records_batches: bool  # the hook does not see the end of a batch of sends (2.15, 2.16)
+
+
+def outline() -> Outline:
+    if not process_facts.rank_and_world_size():
+        return Outline(False, True)
+    recorders = _recorders()
+    is_sure = recorders and not any(r.may_have_some_in_flight for r in recorders)
+    waits = any(recorder.waits for recorder in recorders) or (False if is_sure else None)
+    return Outline(waits, not any(isinstance(r.read, functools.partial) for r in recorders))
+
+
+def state_now(read_without_gil: Callable[[], bytes | None] | None = None) -> Attributes:
+    """Empty if the recorder is off. The entries hold the GIL for up to 0.1 s, so ask seldom.
+
+    The older NCCL backend queries the device for its entries, which may block. So they are read
+    only through `read_without_gil`, or through a reader that another backend has put in its place.
+    """
+    recorders, dumps = _recorders(), [dict[str, Any]()]
+    for name, read, _ in (r for r in recorders if r.may_have_some_in_flight):
+        if name != _OLDER_NCCL or (read_without_gil and not isinstance(read, BuiltinFunctionType)):
+            dumps.insert(0, json.loads(read(True, False)))
+        elif dump := read_without_gil and read_without_gil():
+            dumps.insert(0, json.loads(dump))
+        else:
+            return {}
+    return state(max(dumps, key=lambda dump: len(in_flight(dump)))) if recorders else {}

@@ -21,6 +21,15 @@ def default() -> object | None:
     return c10d.GroupMember.WORLD if c10d else None
 
 
+def backend_names() -> set[str]:
+    """What the groups' backends call themselves, which for `nccl` may be `nccl2`."""
+    names = set()
+    for group in list(c10d._world.pg_map) if (c10d := _c10d()) else ():
+        with job_signals.suppress(RuntimeError):  # a group in Python has no backends
+            names |= {str(group._get_backend(device).name()) for device in group._device_types}
+    return names
+
+
 def watch(patches: Patches, made: Callable[[], object]) -> None:
     """`made` runs inside `init_process_group`, where the store has just been seen to work."""
     if c10d := _c10d():

@@ -4,6 +4,7 @@ A *slot* numbers a cache entry; slot 0 stands for an unknown function. A *token*
 Recorders measure on the monotonic clock, and add a `clock_offset` to the times that they hand over.
 """
 
+import enum
 import weakref
 from collections.abc import Callable
 from contextvars import Context
@@ -14,7 +15,7 @@ PER_STEP = 100  # calls, and ranges; any more are only added up
 MAX_LOOSE = 4096  # calls outside steps that wait to become spans
 # Reading the scheduler's totals takes two system calls, which steps shorter than this share.
 _USAGE_INTERVAL_NS = 2_000_000
-# One collective for each millisecond of a step keeps the cost of their marks under 1% of it.
+# One collective or wait for each millisecond of a step keeps the cost of their marks under 1% of it.
 _TIME_FOR_A_COLLECTIVE_NS = 1_000_000
 TAP_LIMITS = (FIRST_CALLS, PER_STEP, MAX_LOOSE, _USAGE_INTERVAL_NS, _TIME_FOR_A_COLLECTIVE_NS)
 # These two mirror native/state.h.
@@ -119,8 +120,20 @@ class DeviceStep(NamedTuple):
     input: int  # the stream had run dry, and the host was in a DataLoader
     paused: int  # the same, with the host in a pause
     collective: int  # -1 if there were too many to mark
-    exposed: int  # the part of it that no work is known to overlap
+    exposed: int  # the part of it in which the stream waited for one
     queued: int  # the stream is known to have had work, other than that
+    # These leave out the waits, and the time in which the stream had run dry.
+    before_backward: int = 0
+    queued_before_backward: int = 0
+    backward: int = 0
+    optimizer: int = 0
+
+
+class Stretch(enum.IntEnum):
+    """What a function's call is to the device. It mirrors native/device_marks.h."""
+
+    WAIT = 0  # for a collective
+    BACKWARD = 1
 
 
 # As in native/values.h.
@@ -252,6 +265,12 @@ class Tap(Recorder, Protocol):
 
     def end_on_device(self, token: int, is_wanted: bool, /) -> bool:
         """Mark the end of a step. True if a `DeviceStep` will come."""
+
+    def marked(self, function: Any, kind: Stretch, is_method: bool, /) -> Any:
+        """The function, with a mark on the step's stream before and after each call."""
+
+    def dump_nccl_record(self) -> bytes | None:
+        """The older NCCL backend's flight record, read without the GIL. None if it cannot be."""
 
     def device_memory(self, device_type: str, index: int, /) -> tuple[int, int] | None:
         """Allocated and reserved bytes, read without the GIL. None if that cannot be done."""

@@ -45,6 +45,11 @@ _WRAPPERS = (
     "torch/_compile.py",
     "_dynamo/eval_frame.py",
 )
+_CALLS_A_GROUP = (
+    "torch/distributed/distributed_c10d.py",
+    "torch/distributed/utils.py",
+    "torch/nn/parallel/distributed.py",
+)
 _TENSOR_CODE = re.compile(r"/torch/(?!utils/(tensorboard|data)|serialization|cuda/memory)")
 
 
@@ -72,6 +77,11 @@ def compiled_part(frames: Sequence[tuple[str, int, str]]) -> int | None:
             if not is_users_file(called):
                 return None
     return start
+
+
+def waits_for_peers(innermost_file: str) -> bool:
+    """Whether a thread that stays in this file is inside a call to a process group."""
+    return innermost_file.endswith(_CALLS_A_GROUP)
 
 
 def works_on_tensors(file: str) -> bool:

@@ -1,9 +1,11 @@
 """Builds the native tap into the user's cache, in a process of its own, and loads it."""
 
 import fcntl
+import functools
 import hashlib
 import importlib.util
 import os
+import platform
 import shlex
 import shutil
 import stat
@@ -44,19 +46,38 @@ def _flags() -> list[str]:
         *(f"-I{folder}" for folder in headers),
         str(_SOURCES / "tap.cpp"),
         *(f"-L{folder}" for folder in libraries),
-        *("-ltorch_cpu", "-lc10"),
+        *("-ltorch_cpu", "-lc10", "-ldl"),
     ]
 
 
 def _cache_folder() -> Path:
+    """A tap holds nothing private, and one that was built for an image must load for any user."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     wanted = os.environ.get("TORCH_OTEL_CACHE_DIR") or os.path.join(home, "torch-otel")
-    for folder in (wanted, os.path.join(private_temp_folder(), "cache")):
+    for folder, make in (
+        (wanted, functools.partial(os.makedirs, mode=0o755, exist_ok=True)),
+        (os.path.join(private_temp_folder(), "cache"), make_private_folder),
+    ):
         with suppress(OSError):
-            make_private_folder(os.path.abspath(folder))
+            make(os.path.abspath(folder))
             if os.access(folder, os.W_OK) or any(Path(folder).glob("tap-*.so")):
                 return Path(folder).absolute()
     raise TapUnavailable("no cache folder can be written; set TORCH_OTEL_CACHE_DIR")
+
+
+def _compiler() -> list[str] | None:
+    named = shlex.split(os.environ.get("CXX", ""))
+    choices = [named] if named else [["c++"], ["g++"], ["clang++"]]
+    return next((choice for choice in choices if shutil.which(choice[0])), None)
+
+
+def _compiler_digest(compiler: list[str]) -> str:
+    """Tells the compilers of two hosts apart, without running them."""
+    digest = hashlib.sha256(repr(compiler[1:]).encode())
+    for path in filter(None, map(shutil.which, compiler)):
+        with suppress(OSError), open(path, "rb") as file:
+            digest.update(file.read(1 << 20) + str(os.path.getsize(path)).encode())
+    return digest.hexdigest()[:8]
 
 
 def _seal(library: Path, content: bytes) -> bytes:
@@ -83,10 +104,16 @@ class TapBuild:
         self._extra_flags = shlex.split(os.environ.get("TORCH_OTEL_CXXFLAGS", ""))
         abi = (sysconfig.get_config_var("SOABI"), torch._C._GLIBCXX_USE_CXX11_ABI)
         key = (torch.__version__, torch.version.git_version, abi, self._extra_flags)
-        digest = hashlib.sha256(repr(key).encode())
+        libc = platform.libc_ver()
+        digest = hashlib.sha256(repr((key, libc)).encode())
         for source in sorted(_SOURCES.iterdir()):
             digest.update(source.read_bytes())
-        self.library = _cache_folder() / f"tap-{digest.hexdigest()[:20]}.so"
+        self._compiler, folder = _compiler(), _cache_folder()
+        stem = f"tap-{digest.hexdigest()[:20]}"
+        self.library = folder / f"{stem}-{_compiler_digest(self._compiler or [])}.so"
+        if self._compiler is None or not os.access(folder, os.W_OK):  # as in a slim image
+            built = filter(_is_sound, [self.library, *sorted(folder.glob(f"{stem}-*.so"))])
+            self.library = next(built, self.library)
         self._log = self.library.with_suffix(".log")
         self._process: children.Child | None = None
 
@@ -96,12 +123,9 @@ class TapBuild:
             return
         if not os.access(self.library.parent, os.W_OK):
             raise TapUnavailable(f"{self.library} is damaged or missing, in a read-only cache")
-        named = shlex.split(os.environ.get("CXX", ""))
-        choices = [named] if named else [["c++"], ["g++"], ["clang++"]]
-        compiler = next((choice for choice in choices if shutil.which(choice[0])), None)
-        if compiler is None:
+        if self._compiler is None:
             raise TapUnavailable("no C++ compiler was found")
-        command = [*compiler, *_flags(), *self._extra_flags]
+        command = [*self._compiler, *_flags(), *self._extra_flags]
         if retry:
             self._log.unlink(missing_ok=True)
         elif _failed_lately(self._log, command):
@@ -137,12 +161,28 @@ def _failed_lately(log: Path, command: list[str]) -> bool:
     return False
 
 
+def _publish(partial: Path, library: Path) -> None:
+    """On a shared file system, a host that has the library mapped crashes if the file is removed.
+
+    So a sound one stays, and one that looks damaged from here is only moved aside.
+    """
+    if os.path.lexists(library) and not _is_sound(library):
+        with suppress(FileNotFoundError):
+            library.rename(partial.with_suffix(".damaged"))
+    try:
+        os.link(partial, library)
+    except OSError as error:  # another host was first, or this file system has no hard links
+        reraise_if_from_handler()
+        if not (isinstance(error, FileExistsError) or os.path.lexists(library)):
+            partial.rename(library)
+
+
 def main() -> None:
     """The builder process. Of many ranks that start at once, one builds and the others wait."""
     library, command = Path(sys.argv[1]), sys.argv[2:]
     log, partial = library.with_suffix(".log"), library.with_suffix(f".{os.urandom(4).hex()}.tmp")
     with library.with_suffix(".lock").open("w") as lock:
-        with suppress(OSError):  # without locks each rank builds, and the rename is safe
+        with suppress(OSError):  # without locks each rank builds, and the first to finish wins
             fcntl.flock(lock, fcntl.LOCK_EX)
         if _is_sound(library) or _failed_lately(log, command):
             return
@@ -156,9 +196,7 @@ def main() -> None:
             )
             content = partial.read_bytes()
             partial.write_bytes(content + _seal(library, content))
-            if library.is_dir() and not library.is_symlink():
-                shutil.rmtree(library)
-            partial.replace(library)
+            _publish(partial, library)
             log.unlink(missing_ok=True)
         except (OSError, subprocess.SubprocessError) as error:
             reraise_if_from_handler()

@@ -8,6 +8,7 @@ from .. import safety, schema
 from .._torch import accelerator
 from .._torch.recorder import DeviceStep, Recorder, StepEvents
 from ..core.services import Adapter, Services
+from ..core.steps.sampling import FIRST_STEPS
 from ..core.steps.step import Step
 
 _PATIENCE_NS, _PATIENCE_IN_A_STEP_NS = 10 * 10**9, 120 * 10**9
@@ -21,6 +22,7 @@ class DeviceTime(Adapter):
 
     def install(self, services: Services) -> None:
         self._services, self._steps = services, services.steps
+        self._is_awaited, self._has_hooks = services.options.device_time, False
         if services.options.device_time:
             services.steps.starting.add(self._start_if_in_use)
             services.steps.exporting.add(self._add_span)
@@ -30,12 +32,18 @@ class DeviceTime(Adapter):
     def _start_if_in_use(self, _: bool) -> None:
         recorders, device_type = self._services.recorders, accelerator.type_in_use()
         if device_type is None or recorders.recorder is None:
+            if self._steps.count >= FIRST_STEPS:  # once a second is enough from here on
+                self._steps.starting.include(self._start_if_in_use, False)
             return
         recorders.wait()
+        self._is_awaited = False
         self._steps.starting.include(self._start_if_in_use, False)
         self._tell_of_captures()
-        if recorders.tap:
-            recorders.tap.time_device(device_type)
+        if tap := recorders.tap:
+            tap.time_device(device_type)
+            if not self._has_hooks:
+                self._has_hooks = True
+                accelerator.mark_backward_and_waits(self._services.patches, tap)
         self._switch(is_on=not self._has_failed())
 
     def _start_again(self, _: Recorder) -> None:
@@ -45,6 +53,11 @@ class DeviceTime(Adapter):
         self._steps.device = self._services.recorders.tap if is_on else None
         self._steps.ledger.is_in_device_time = is_on
         self._services.output.add_facts({schema.STEP_CLOCK: "device" if is_on else "host"})
+
+    def _give_up(self) -> None:
+        self._steps.judge_batch()
+        self._switch(is_on=False)
+        self._steps.stop_waiting_for_device(list(self._steps.on_device))
 
     def _has_failed(self) -> bool:
         tap = self._services.recorders.tap
@@ -62,10 +75,12 @@ class DeviceTime(Adapter):
     def tick(self, is_once_a_second: bool) -> None:
         """A job that has gone idle collects nothing, so its last steps keep their host time."""
         steps = self._steps
+        if is_once_a_second and self._is_awaited and accelerator.type_in_use():
+            steps.starting.add(self._start_if_in_use)
         if not (is_once_a_second and steps.device):
             return
-        if not steps.on_device and self._has_failed():
-            self._switch(is_on=False)
+        if self._has_failed():
+            self._give_up()
         patience = _PATIENCE_IN_A_STEP_NS if steps.open else _PATIENCE_NS
         patience = max(patience, 30 * steps.sampler.typical)
         waiting = list(steps.on_device.values())
@@ -77,8 +92,7 @@ class DeviceTime(Adapter):
         while device := steps.device:
             steps.take_device_times(device.start_on_device(0))
             if self._has_failed():
-                steps.judge_batch()
-                self._switch(is_on=False)
+                self._give_up()
             if (
                 not steps.on_device
                 or self._services.device.captures
@@ -88,8 +102,8 @@ class DeviceTime(Adapter):
             time.sleep(0.002)
 
     def after_fork(self) -> None:
-        if self._services.options.device_time:
-            self._steps.starting.add(self._start_if_in_use)
+        self._is_awaited = self._services.options.device_time
+        self._steps.starting.include(self._start_if_in_use, self._is_awaited)
 
     def _add_span(self, step: Step, _: StepEvents | None) -> None:
         timed, tracer = step.on_device, self._services.tracer
@@ -116,4 +130,6 @@ def _attributes(timed: DeviceStep) -> Attributes:
         schema.DEVICE_COLLECTIVE: timed.collective,
         schema.DEVICE_QUEUED: timed.queued,
     }
+    phases = {key: getattr(timed, name) for name, key in schema.DEVICE_IN.items()}
+    nanoseconds |= phases if any(phases.values()) else {}
     return {key: time / 1e9 for key, time in nanoseconds.items() if time >= 0}

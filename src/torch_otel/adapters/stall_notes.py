@@ -7,13 +7,16 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
 
-from .._torch import flight_recorder
+from torch_otel_exporters import job_signals
+from torch_otel_exporters.records import Attributes
+
+from .. import safety
+from .._torch import accelerator, flight_recorder
 from ..core.services import Adapter, Services
 from ..core.steps.open_work import OpenWork
 
-_STACKS_AFTER, _COLLECTIVES_AFTER = 1.5, 3.5  # seconds, just ahead of the courier's records
+_STACKS_AFTER, _COLLECTIVES_AFTER = 1.5, 3.0  # seconds; the courier tells of a stall at 3 and 6
 _MAX_FRAMES, _MAX_THREADS = 60, 3
 
 
@@ -23,7 +26,9 @@ class StallNotes(Adapter):
     def install(self, services: Services) -> None:
         self._services = services
         self._progress, self._since, self._due = -1, 0.0, 0.0
-        self._collectives: dict[str, Any] | None = None
+        self._asked_at = -1  # the progress at which the recorder's entries were last asked for
+        self._entries: dict[int, Attributes] = {}  # by that progress
+        self._reader: threading.Thread | None = None
 
     def tick(self, is_once_a_second: bool) -> None:
         open_work, steps = self._services.output.open_work, self._services.steps
@@ -31,19 +36,34 @@ class StallNotes(Adapter):
             return
         status, now = open_work.status(), time.monotonic()
         if status.progress != self._progress:
-            self._progress, self._since, self._collectives = status.progress, now, None
+            self._progress, self._since = status.progress, now
             self._due = max(_STACKS_AFTER, 2 * status.typical / 1e9)
         quiet = now - self._since
         if quiet >= self._due and (steps.open or status.is_rank):
             self._due = min(quiet * 1.5, quiet + 30)
-            # A compile may be capturing a CUDA graph, which a query of an event would break.
-            is_safe = status.pause != "compile" and quiet >= _COLLECTIVES_AFTER
-            if self._collectives is None and is_safe:
-                with self._services.device.no_new_capture:
-                    if not self._services.device.captures:
-                        self._collectives = {}  # one try, even if it fails
-                        self._collectives = flight_recorder.state_now()
             self._leave_note(open_work)
+            if status.is_rank and status.pause != "compile" and quiet >= _COLLECTIVES_AFTER:
+                self._ask_for_entries()
+
+    def _ask_for_entries(self) -> None:
+        """On a thread of its own, since the device may not answer for as long as the hang lasts."""
+        if self._asked_at != self._progress and not (self._reader and self._reader.is_alive()):
+            self._asked_at = self._progress
+            with job_signals.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+                self._reader = safety.start_thread("torch-otel-collectives", self._read_entries)
+
+    def _read_entries(self) -> None:
+        progress = self._asked_at
+        self._entries = {progress: flight_recorder.state_now(self._dump_without_gil)}
+        if progress == self._progress:
+            self._due = 0.0
+
+    def _dump_without_gil(self) -> bytes | None:
+        tap, device = self._services.recorders.tap, self._services.device
+        if tap is None or device.index is None or device.captures:
+            return None
+        with accelerator.selected(device.index):  # or this thread would give device 0 a context
+            return tap.dump_nccl_record()
 
     def _leave_note(self, open_work: OpenWork) -> None:
         steps = list(self._services.steps.open.values())[:_MAX_THREADS]
@@ -57,6 +77,15 @@ class StallNotes(Adapter):
             for thread, top in sys._current_frames().items()
             if thread in wanted
         }
-        note = {"progress": self._progress, "collectives": self._collectives or {}}
+        outline = safety.shielded(flight_recorder.outline)()
+        note = {
+            "progress": self._progress,
+            "collectives": self._entries.get(self._progress, {}),
+            "has_graphs": self._services.device.has_captured,
+            **(outline._asdict() if outline else {}),
+        }
         if not open_work.leave_note(json.dumps({**note, "stacks": stacks}).encode()):
             open_work.leave_note(json.dumps(note).encode())
+
+    def after_fork(self) -> None:
+        self._reader = None

@@ -15,7 +15,7 @@ from torch_otel_exporters.records import TRACES
 from torch_otel_exporters.settings import Endpoint
 
 from .. import api, safety, schema
-from .._torch import process_facts, self_test
+from .._torch import device_self_test, process_facts, self_test
 from .._torch.tap_build import TapBuild, TapUnavailable
 from ..core import active
 from ..core.output import output_plan
@@ -82,6 +82,24 @@ def _check_hooks(native: bool) -> Iterator[Check]:
     yield from ((FAIL, f"internal error in {where}") for where in safety.errors)
 
 
+def _check_collectives(device_type: str | None) -> Iterator[Check]:
+    try:
+        backends, recorders = self_test.try_collective(device_type)
+    except (RuntimeError, ValueError) as error:
+        yield NOTE, f"collectives: a group of one rank could not be made ({error!s:.200})"
+        return
+    subject = f"collectives: the backend is {', '.join(sorted(backends)) or 'missing'}"
+    if recorders:
+        yield OK, f"{subject}, and the flight recorder is {' and '.join(recorders)}"
+    else:
+        yield (
+            NOTE,
+            f"{subject}, and no flight recorder sees it; TORCH_FR_BUFFER_SIZE=2000 turns one on",
+        )
+    if not device_type and (name := self_test.default_gpu_backend()):
+        yield NOTE, f"on a GPU the backend would be {name}; `torch-otel doctor --device` tries it"
+
+
 def _check_endpoint(signal: str, endpoint: Endpoint) -> Check:
     answer = transport.connect(signal, endpoint).send(b"")  # an empty request stores nothing
     subject = f"{signal} to {endpoint.address} ({endpoint.protocol})"
@@ -115,9 +133,12 @@ def _checks(arguments: argparse.Namespace) -> Iterator[Check]:
     if arguments.device:  # for a bug report, so without this machine's paths and addresses
         yield (OK, "native tap (our C++ extension): built") if tap[0] == OK else tap
         yield from device_checks.checks()
+        if device_type := device_self_test.available_type():
+            yield from _check_collectives(device_type)
         return
     yield tap
     yield from _check_hooks(native=tap[0] == OK)
+    yield from _check_collectives(None)
     yield from (_check_endpoint(signal, endpoint) for signal, endpoint in endpoints.items())
     if ignored := _ignored_variables(options, environment):
         yield NOTE, f"set, but of no effect on torch-otel: {', '.join(ignored)}"

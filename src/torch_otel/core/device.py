@@ -16,6 +16,7 @@ class Device:
     def __init__(self) -> None:
         self.index: int | None = None  # of the device that holds most of the job's memory
         self.captures: set[int] = set()
+        self.has_captured = False
         self.captures_changed: Subscribers[[]] = Subscribers()
         self.no_new_capture = threading.RLock()
 
@@ -28,6 +29,7 @@ class Device:
     def _capture_begins(self, graph: int) -> None:
         with self.no_new_capture:
             self.captures.add(graph)
+        self.has_captured = True
         self.captures_changed.notify()
 
     def _capture_ended(self, graph: int) -> None:

@@ -29,6 +29,7 @@ class _Required(TypedDict):
 class _Entry(_Required, total=False):
     input_sizes: list[list[int]]
     is_p2p: bool
+    p2p_seq_id: int
     retired: bool
     state: str
 

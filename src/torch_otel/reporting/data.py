@@ -31,6 +31,7 @@ def build(run: Run) -> Report:
         "time": time,
         "step_time": step_time.step_time(run),
         "phases": step_time.phases(run, time["work"]),
+        "phases_on_device": step_time.are_phases_on_device(run),
         "startup": step_time.startup(run, time["startup"]),
         "stack_samples": step_time.sample_count(run),
         "missing_categories": sorted({name for p in run.processes for name in p.missing}),

@@ -93,6 +93,7 @@ class StepTime(NamedTuple):
     thread: int = schema.MAIN_THREAD
     skipped: int = 0  # see `schema.STEPS_SKIPPED`
     skipped_seconds: float = 0.0
+    on_device: tuple[float, ...] = ()  # the seconds in each of `schema.DEVICE_PHASES`
     is_only_a_span: bool = False  # so it is among the skipped ones of the next listed step
 
     @property
@@ -149,6 +150,7 @@ class Process:
     )  # in order; all but interrupted ones
     missing: set[str] = field(default_factory=set)  # the categories that it could not measure
     stalls: list[Row] = field(default_factory=list)  # the courier's records, in order
+    gpu_health: list[Row] = field(default_factory=list)  # the same
     has_step_lists: bool = False
     trains: bool = False  # see `schema.STEPS_TRAIN`
     # By `schema.SAMPLES_OF`. They are decoded only for the few ranks that are looked into.

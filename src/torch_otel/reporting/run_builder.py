@@ -33,6 +33,7 @@ _TELL_APART = (schema.RUN_ID, schema.RANK, schema.SERVICE, schema.HOST, schema.P
 _PER_CALL = {schema.LOOKUP, schema.REGION, schema.PREGRAPH}
 _PROFILED = f'"{schema.CATEGORY}"'.encode()
 _IN_THE_COURIERS_TIME = {schema.PROCESS_STATE, schema.SAMPLES, schema.MEMORY_READINGS}
+_OF_THE_GPU = {schema.GPU_THROTTLED, schema.GPU_ECC_ERRORS, schema.GPU_XIDS, schema.GPU_PROBLEM}
 _ERROR_CODES = (2, "STATUS_CODE_ERROR")
 _DAMAGED = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, ValueError)
 
@@ -83,7 +84,7 @@ def build_run(
     if not processes:
         raise BadInput("it holds no OTLP JSON lines")
     for process in processes.values():  # spans arrive in the order of export, not of time
-        for rows in (*process.rows.values(), process.stalls):
+        for rows in (*process.rows.values(), process.stalls, process.gpu_health):
             rows.sort(key=lambda row: row.start)
         process.steps = dict(sorted(process.steps.items()))
         process.spans_seen.clear()
@@ -169,6 +170,8 @@ def _add_log(process: Process, record: OtlpLog) -> None:
         process.states.add(attributes[schema.PROCESS_STATE])
     elif schema.STALL_ACTIVITY in attributes:
         process.stalls.append(Row("", record.span_id, "", time, time, attributes, [], None))
+    elif attributes and attributes.keys() <= _OF_THE_GPU:
+        process.gpu_health.append(Row("", "", "", time, time, attributes, [], None))
 
 
 def _row(span: OtlpSpan) -> Row:

@@ -46,6 +46,7 @@ def _joined(spanned: StepTime, listed: StepTime) -> StepTime:
         thread=listed.thread,
         skipped=listed.skipped,
         skipped_seconds=listed.skipped_seconds,
+        on_device=listed.on_device,
         is_only_a_span=False,
     )
 
@@ -68,6 +69,7 @@ def _times(lists: Attributes, keys: Mapping[str, str]) -> Iterator[Times]:
 def add_list(process: Process, lists: Attributes) -> None:
     attempt, epoch = process.attempt, lists.get(schema.STEPS_EPOCH, 0)
     origin, offsets = lists.get(schema.STEPS_START, 0), _seconds(lists, schema.STEPS_OFFSETS)
+    on_device = schema.STEPS_ON_DEVICE.values()
     steps = map(
         StepTime,
         (origin + round(offset * 1e9) for offset in offsets),
@@ -83,6 +85,9 @@ def add_list(process: Process, lists: Attributes) -> None:
         lists.get(schema.STEPS_THREADS, itertools.repeat(schema.MAIN_THREAD)),
         lists.get(schema.STEPS_SKIPPED, itertools.repeat(0)),
         _seconds(lists, schema.STEPS_SKIPPED_TIME),
+        zip(*(_seconds(lists, key) for key in on_device), strict=False)
+        if lists.keys() & on_device
+        else itertools.repeat(()),
     )
     for number, step in zip(lists[schema.STEPS_NUMBERS], steps, strict=False):
         key = _shared_key(attempt, epoch, number)

@@ -61,13 +61,23 @@ def by_category(pieces: list[Piece]) -> Seconds:
 
 
 def phases_of(series: Series, pieces: list[Piece]) -> Seconds:
-    """Empty if too few samples were taken."""
+    """Empty if the device did not time them, and too few samples were taken."""
     inside = [
         p._replace(start=p.step.start, seconds=p.step.seconds) if p.is_listed else p for p in pieces
     ]
-    if series.sample_count(inside) < _LEAST_SAMPLES:
+    on_device = {
+        name: sum(p.step.on_device[at] * p.steps for p in pieces if p.step.on_device)
+        for at, name in enumerate(schema.DEVICE_PHASES)
+    }
+    has_samples = series.sample_count(inside) >= _LEAST_SAMPLES
+    if not (has_samples or on_device["backward"]):
         return {}
-    return profiles.split_work(series.loop.by_phase(series.profile(inside)), by_category(pieces))
+    sampled = series.loop.by_phase(series.profile(inside)) if has_samples else {}
+    return profiles.split_work(sampled, by_category(pieces), on_device)
+
+
+def are_phases_on_device(run: Run) -> bool:
+    return any(piece.step.on_device for series in looked_into(run) for piece in series.warm)
 
 
 def _fitted(parts: Mapping[str, float], whole: float) -> Seconds:

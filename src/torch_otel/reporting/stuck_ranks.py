@@ -2,26 +2,18 @@
 
 import collections
 import functools
-import re
 from typing import NamedTuple
 
 from .. import schema
 from ..adapters.calls.ranges import is_waiting_collective
+from ..watchdog import collective_calls
+from ..watchdog.collective_calls import Call
 from .run import Process, Row
 
 _LEAST_HANG = 5.0  # seconds
 _RECOVERED_FOR = 2 * 10**9
-_CALL = re.compile(r"(.*)#(\d*) (\S*) \[(.*)\]")
+_EXPLAINED = ("compile", "checkpoint", "profiler", "input", "busy")
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
-
-
-class Call(NamedTuple):
-    """A collective in flight. A send or a receive has no number."""
-
-    group: str
-    number: int | None
-    operation: str
-    sizes: str
 
 
 class Stuck:
@@ -31,10 +23,10 @@ class Stuck:
         self.process, self.rank, self.row = process, process.rank, row
         self.activity: str | None = row.get(schema.STALL_ACTIVITY)
         self.seconds: float = row.get(schema.STALLED_FOR, 0.0)
-        found = filter(None, map(_CALL.fullmatch, row.get(schema.IN_FLIGHT, ())))
-        self.calls = [Call(m[1], int(m[2]) if m[2] else None, m[3], m[4]) for m in found]
-        passed = (text.rpartition("#") for text in row.get(schema.PASSED, ()))
-        self.passed = {group: int(number) for group, _, number in passed}
+        self.location: str | None = row.get(schema.STALL_LOCATION)
+        self.stack: str | None = row.get(schema.STACK)
+        self.calls = collective_calls.in_flight(row.attributes)
+        self.passed = collective_calls.passed(row.attributes)
         groups = (text.rpartition("=") for text in row.get(schema.GROUPS, ()))
         self.groups = {group: set(map(int, ranks.split(","))) for group, _, ranks in groups}
 
@@ -47,21 +39,18 @@ class Stuck:
     def is_waiting(self) -> bool:
         if self.activity in ("compile", "input", "busy"):
             return False
-        innermost = self.row.get(schema.STACK, "").rpartition("\n")[2]
-        return (
-            bool(self.calls)
-            or self.activity in ("collective", "idle")
-            or "/torch/distributed/distributed_c10d.py" in innermost
-        )
+        return bool(self.calls) or self.activity in ("collective", "device", "idle")
 
     @property
     def is_known_not_to_wait(self) -> bool:
-        """Without the flight recorder, only the tap sees a wait, and only on gloo or MPI."""
-        sees_waits = is_waiting_collective(self.row.get(schema.LAST_COLLECTIVE, ""))
-        is_busy = self.activity not in (None, "other")
-        return not self.is_waiting and (
-            schema.IN_FLIGHT in self.row.attributes or sees_waits or is_busy
+        """The tap sees a wait on gloo or MPI. On NCCL it takes the flight recorder, or an idle stream."""
+        has_evidence = (
+            is_waiting_collective(self.row.get(schema.LAST_COLLECTIVE, ""))
+            or schema.IN_FLIGHT in self.row.attributes
+            or self.row.get(schema.STALL_STREAM) == "idle"
+            or self.activity in _EXPLAINED
         )
+        return has_evidence and not self.is_waiting and self.activity != "unclear"
 
 
 def failure(process: Process) -> Row | None:
@@ -122,9 +111,35 @@ def mismatch(ranks: list[Stuck]) -> dict[Call, list[Stuck]]:
     return next((found for found in calls.values() if len(found) > 1), {})
 
 
-def culprits(ranks: list[Stuck]) -> dict[Stuck, Call | None]:
+class Verdict(NamedTuple):
+    """Who holds up whom. A culprit that is stuck on a call which a peer has finished has that call."""
+
+    culprits: dict[Stuck, Call | None]
+    waiting: list[Stuck]
+    evidence: str = ""  # `stack` or `count`, if the records of collectives did not settle it
+
+
+def verdict(ranks: list[Stuck], processes: list[Process]) -> Verdict:
+    """The alert TorchRankHangs reasons in the same way."""
+    found = Verdict(_by_collectives(ranks), [])
+    unsure = [s for s in ranks if not s.is_waiting and s.activity not in _EXPLAINED]
+    if not found.culprits and any(s.has_work or s.is_waiting for s in ranks):
+        explained = [stuck for stuck in ranks if stuck.activity in _EXPLAINED]
+        size = max(process.resource.get(schema.WORLD_SIZE, 0) for process in processes)
+        if explained and any(stuck.activity == "unclear" for stuck in unsure):
+            found = Verdict(dict.fromkeys(explained), [], "stack")
+        elif not explained and 1 < size <= len(ranks):
+            found = _by_stacks(ranks, unsure)
+    others = [stuck for stuck in ranks if stuck not in found.culprits]
+    places = {stuck.stack for stuck in others if stuck.is_waiting} - {None}
+    waiting = [s for s in others if s.is_waiting or s.stack in places or found.evidence]
+    return found._replace(waiting=waiting)
+
+
+def _by_collectives(ranks: list[Stuck]) -> dict[Stuck, Call | None]:
     """Ranks with nothing in flight while peers wait, and ranks stuck on a call that a peer passed."""
     waiting = [stuck for stuck in ranks if stuck.is_waiting]
+    places = {stuck.stack for stuck in waiting} - {None}
     awaited: set[int | None] = set()
     passed: dict[str, int] = collections.defaultdict(int)
     for stuck in waiting:
@@ -133,17 +148,39 @@ def culprits(ranks: list[Stuck]) -> dict[Stuck, Call | None]:
     for stuck in ranks:
         for group, number in stuck.passed.items():
             passed[group] = max(passed[group], number)
-    counts = [stuck.row.get(schema.COLLECTIVE_COUNT, 0) for stuck in waiting]
     found: dict[Stuck, Call | None] = {}
     for stuck in ranks:
-        is_behind = stuck.row.get(schema.COLLECTIVE_COUNT, 0) < min(counts, default=0)
-        is_idle = stuck.is_known_not_to_wait or (is_behind and not stuck.is_waiting)
-        if is_idle and awaited & {None, stuck.rank}:
-            found[stuck] = None
-        elif (
-            stuck.calls
-            and (oldest := stuck.calls[0]).number
-            and oldest.number <= passed[oldest.group]
+        call = collective_calls.awaited_by_all(stuck.calls)
+        if (
+            stuck.is_known_not_to_wait
+            and stuck.stack not in places
+            and awaited & {None, stuck.rank}
         ):
-            found[stuck] = oldest
+            found[stuck] = None
+        elif call and (call.number or 0) <= passed[call.group]:
+            found[stuck] = call
     return found
+
+
+def _by_stacks(ranks: list[Stuck], unsure: list[Stuck]) -> Verdict:
+    """Ranks that wait do so in the same place, so the one rank that is elsewhere holds them up.
+
+    Of two ranks, each is elsewhere. Then it is the one that has not enqueued the other's collective.
+    """
+
+    def place(stuck: Stuck) -> tuple[object, ...]:
+        return stuck.process.resource.get(schema.STAGE), stuck.stack or stuck.rank
+
+    sharing = collections.Counter(map(place, ranks))
+    odd = [stuck for stuck in unsure if sharing[place(stuck)] == 1 and stuck.activity]
+    if len(odd) == 1:
+        return Verdict({odd[0]: None}, [], "stack")
+    counts = {
+        stuck.row.get(schema.COLLECTIVE_COUNT, 0): stuck
+        for stuck in odd
+        if (last := stuck.row.get(schema.LAST_COLLECTIVE))
+        and not collective_calls.is_point_to_point(last)
+    }
+    if len(counts) == len(ranks) == 2:
+        return Verdict({counts[min(counts)]: None}, [], "count")
+    return Verdict({}, [])

@@ -8,6 +8,7 @@ from ..safety import printable
 from . import words
 from .data import Report
 from .diff import Change, KeyChange
+from .findings.fixes import TIME_THE_DEVICE
 from .step_diff import Shift
 
 _MAX_FINDINGS = _MAX_FUNCTIONS = 20
@@ -90,14 +91,16 @@ def _time_rows(report: Report) -> Iterator[list[str]]:
 def unmeasured(report: Report) -> str:
     names = ", ".join(report["missing_categories"])
     notes = [f"Not measured in this job, and so counted as work: {names}."] if names else []
-    if report["phases"]:
+    if report["phases"] and report["phases_on_device"]:
+        notes.append("Work is divided into phases by its time on the device.")
+    elif report["phases"]:
         notes.append(
             f"Work is divided into phases by about {report['stack_samples']:,} stack samples."
         )
     if report["host_time_only"]:
         notes.append(
             "This job uses an accelerator, and its steps are in host time, which cannot be trusted "
-            "unless each step waits for the device. Set TORCH_OTEL_DEVICE_TIME=1."
+            f"unless each step waits for the device. {TIME_THE_DEVICE}"
         )
     return " ".join(notes)
 

@@ -2,6 +2,7 @@
 
 import functools
 import subprocess
+import zlib
 from importlib import metadata
 from typing import NamedTuple
 
@@ -70,3 +71,8 @@ def stack_attributes(frames: list[Frame]) -> Attributes:
         schema.STACK: "\n".join(reversed(list(lines))),
         schema.STALL_LOCATION: f"{place.file}:{place.line}",
     }
+
+
+def digest(frames: list[Frame]) -> int:
+    """Equal for equal stacks, and 0 for none."""
+    return zlib.crc32(repr(frames).encode()) + 1 if frames else 0

@@ -6,13 +6,16 @@ from typing import Any
 
 import msgspec
 
-from torch_otel_exporters.records import Attributes, SpanRecord
+from torch_otel_exporters.records import Attributes, Points, SpanRecord
 
 from .. import schema
-from ..adapters.calls.ranges import WAITING_BACKENDS
+from .._torch import stack_marks
+from ..adapters.calls.ranges import WAITING_BACKENDS, is_waiting_collective, range_attributes
 from ..core.steps.open_work import OpenWork
 from ..core.steps.sampling import Allowance
-from .stacks import Frame, Stacks, read_stacks, stack_attributes
+from . import collective_calls
+from .samples.sites import site_of
+from .stacks import Frame, Stacks, digest, read_stacks, stack_attributes
 
 _LEAST_STALL, _TYPICAL_STEPS = 3.0, 3
 _SPIES_A_SECOND, _SPIES_AT_ONCE = 1 / 10, 20
@@ -23,6 +26,9 @@ class _Note(msgspec.Struct):
 
     progress: int = -1
     collectives: dict[str, Any] = {}
+    waits: bool | None = None  # this and the next are as in `flight_recorder.Outline`
+    records_batches: bool = True
+    has_graphs: bool = False
     stacks: Stacks = {}
 
 
@@ -34,7 +40,8 @@ class Stalls:
         self.moved_at = time.monotonic_ns()
         self._open_work, self._pid = open_work, pid
         self._status = open_work.status()
-        self._told_at = 0.0
+        self._told_at, self._told_facts, self._frames = 0.0, dict[str, Any](), list[Frame]()
+        self._collectives, self._steps_at_collective = 0, 0
         self._spies = Allowance(_SPIES_A_SECOND, _SPIES_AT_ONCE)
         self._spied: tuple[Stacks, str] | None = None
 
@@ -56,41 +63,96 @@ class Stalls:
         earlier, self._status, self._spied = self._status, self._open_work.status(), None
         if self._status.progress == earlier.progress:
             return False
+        last, _ = self._open_work.ranges()
+        if last and last.step != self._collectives:
+            self._collectives, self._steps_at_collective = last.step, self._status.steps_begun
         was_told, self.activity = bool(self.activity), ""
-        self.moved_at, self._told_at = time.monotonic_ns(), 0.0
+        self.moved_at, self._told_at, self._frames = time.monotonic_ns(), 0.0, []
         return was_told
 
     def news(self, running: list[SpanRecord]) -> Attributes:
         """Empty unless there is a stall, and it is time to tell of it."""
-        note = self._note()
-        activity = self._activity(running, note.collectives.get(schema.IN_FLIGHT, []))
-        since = self.moved_at if activity == "busy" else max(self.moved_at, self._status.busy_at)
+        note, status = self._note(), self._status
+        activity = self._activity(running, note)
+        since = self.moved_at if activity == "busy" else max(self.moved_at, status.busy_at)
         seconds = self._seconds_since(since)
         due = max(self.usual_limit, self._told_at * (2 if self._told_at < 20 else 4))
-        if seconds < due and self.activity in ("", activity):
+        if seconds < due and (not self.activity or self._facts(activity, note) == self._told_facts):
             return {}
-        self.activity, self._told_at = activity, seconds
-        facts = {schema.STALL_ACTIVITY: activity, schema.STALLED_FOR: round(seconds, 3)}
-        return facts | note.collectives
+        self._frames, _ = self._frames_of(next((s.thread for s in self._open_work.steps()), None))
+        self.activity, self._told_at = self._activity(running, note), seconds
+        self._told_facts = self._facts(self.activity, note)
+        return self._told_facts | {schema.STALLED_FOR: round(seconds, 3)}
 
-    def _activity(self, running: list[SpanRecord], in_flight: list[str]) -> str:
-        if self._status.pause == "compile":
+    def _facts(self, activity: str, note: _Note) -> Attributes:
+        is_of_note = self._status.stream and activity not in ("busy", "compile")
+        stream = {schema.STALL_STREAM: self._status.stream} if is_of_note else {}
+        return {schema.STALL_ACTIVITY: activity, **stream, **note.collectives}
+
+    def gauges(self, is_in_a_step: bool) -> Points:
+        """What the alerts need to tell the rank that is stuck from those that wait for it."""
+        if not self.activity:
+            return {}
+        outside = {"other": "between_steps", "unclear": "unclear_between_steps"}
+        activity = self.activity if is_in_a_step else outside.get(self.activity, self.activity)
+        points: Points = {(schema.STALLED, ((schema.STALL_ACTIVITY, activity),)): 1}
+        if not self._status.is_rank:
+            return points
+        points[schema.STALLED_STACK, ()] = digest(self._frames)
+        last, _ = self._open_work.ranges()
+        if last and not collective_calls.is_point_to_point(last.name):
+            points[schema.STALLED_AFTER, ()] = last.step
+        for group, number in collective_calls.passed(self._told_facts).items():
+            points[schema.STALLED_PAST, ((schema.COLLECTIVE_GROUP, group),)] = number
+        if call := collective_calls.awaited_by_all(collective_calls.in_flight(self._told_facts)):
+            points[schema.STALLED_ON, ((schema.COLLECTIVE_GROUP, call.group),)] = call.number
+        return points
+
+    def _activity(self, running: list[SpanRecord], note: _Note) -> str:
+        status = self._status
+        if status.pause == "compile":
             return "compile"
-        if self._is_busy and not self._status.pause:
+        if self._is_busy and not status.pause:
             return "busy"
-        waits = [
+        on_host = [
             span.attributes.get(schema.COLLECTIVE)
             for span in running
             if span.attributes.get(schema.COLLECTIVE_BACKEND) in WAITING_BACKENDS
         ]
-        if self._waits_for_work(waits or [call.split()[1] for call in in_flight]):
-            return "idle"
-        if waits:
+        if on_host:
+            return "idle" if self._waits_for_work(on_host) else "collective"
+        is_fetching = any(s.attributes.get(schema.RANGE_KIND) == "dataloader" for s in running)
+        activity = self._wait_for_peers(note) if status.is_rank else "other"
+        # A save or a fetch may itself be held up by a peer, and is then a wait like any other.
+        if (is_fetching or status.pause) and activity not in ("collective", "device"):
+            return status.pause or "input"
+        last, _ = self._open_work.ranges()
+        calls = [call.operation for call in collective_calls.in_flight(note.collectives)]
+        operations = calls or [
+            range_attributes(last.name).get(schema.COLLECTIVE, "") if last else ""
+        ]
+        return "idle" if activity != "other" and self._waits_for_work(operations) else activity
+
+    def _wait_for_peers(self, note: _Note) -> str:
+        """`other` only if the rank is known not to wait. NCCL's ranges end at the enqueue."""
+        has_entries, stream = schema.IN_FLIGHT in note.collectives, self._status.stream
+        waits = bool(note.collectives[schema.IN_FLIGHT]) if has_entries else note.waits
+        if waits or (self._frames and stack_marks.waits_for_peers(self._frames[0].file)):
             return "collective"
-        is_fetching = any(
-            span.attributes.get(schema.RANGE_KIND) == "dataloader" for span in running
-        )
-        return self._status.pause or ("input" if is_fetching else "other")
+        last, _ = self._open_work.ranges()
+        if last and is_waiting_collective(last.name) and not (stream or note.has_graphs):
+            return "other"
+        # A replayed graph leaves no record, and neither does a library's own kind of collective.
+        has_gone_quiet = last and self._status.steps_begun > self._steps_at_collective + 2
+        is_in_a_batch = last and collective_calls.is_point_to_point(last.name)
+        if waits is False and not (
+            note.has_graphs or has_gone_quiet or (is_in_a_batch and not note.records_batches)
+        ):
+            return "other"
+        site = site_of(tuple(reversed(self._frames)), False)
+        if stream == "idle" and not (site and site.waits_for_device):  # for another stream
+            return "other"
+        return "device" if stream == "busy" else "unclear"
 
     def _waits_for_work(self, operations: list[Any]) -> bool:
         """As the ranks of a sharded server do between requests, which one of them hands out."""
@@ -106,16 +168,19 @@ class Stalls:
                 return note
         return _Note()
 
-    def stack(self, thread: int | None) -> Attributes:
-        """Of one of the job's threads; by default, its main thread."""
+    def _frames_of(self, thread: int | None) -> tuple[list[Frame], str]:
+        """Innermost first, and where they came from."""
         if self._spied is None and self._spies.has_some(time.monotonic_ns()):
             self._spies.spend(1)
             self._spied = read_stacks(self._pid)
         stacks, problem = self._spied or ({}, "it has run too often")
-        frames: list[Frame] | None = stacks.get(thread or self._pid)
-        source = "py-spy"
-        if not frames:
-            frames = self._note().stacks.get(thread or self._pid)
-            source = "in-process" if frames else "none"
-            source += f", as py-spy failed: {problem or 'it did not find the thread'}"
+        if frames := stacks.get(thread or self._pid):
+            return frames, "py-spy"
+        frames = self._note().stacks.get(thread or self._pid, [])
+        why = problem or "it did not find the thread"
+        return frames, f"{'in-process' if frames else 'none'}, as py-spy failed: {why}"
+
+    def stack(self, thread: int | None) -> Attributes:
+        """Of one of the job's threads; by default, its main thread."""
+        frames, source = self._frames_of(thread)
         return {schema.STACK_SOURCE: source} | (stack_attributes(frames) if frames else {})

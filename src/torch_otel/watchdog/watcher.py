@@ -11,6 +11,7 @@ from ..adapters.calls.ranges import range_attributes
 from ..core.steps import span_log
 from ..core.steps.open_work import Fate, OpenRange, OpenStep, OpenWork
 from ..core.tracing import clock
+from .gpu_health import GpuHealth
 from .memory import MemoryObserver
 from .samples.observer import SampleObserver
 from .stalls import Stalls
@@ -38,6 +39,7 @@ class JobWatcher:
         self._trace_between_steps = int.from_bytes(os.urandom(16), "big")
         self._samples = SampleObserver(pid, self._open_work)
         self._memory = MemoryObserver(pid, self._open_work)
+        self._gpu = GpuHealth()
 
     def hear(self, logs: list[LogRecord]) -> None:
         for record in logs:
@@ -49,6 +51,7 @@ class JobWatcher:
 
     def observations(self, held: list[SpanRecord], job: JobFacts, at_once: bool) -> Observations:
         completed, logs, points = self._samples.observations(held, job, at_once)
+        logs += self._gpu.observations(job)
         if job.fatal_signal == "SIGKILL" and self._memory.has_new_kills():
             self._open_work.show_fate(Fate.MUST_END_IN_ORDER)  # even if it has taken no step
         elif not (job.totals or self._open_work.status().steps_begun):  # it has done nothing yet
@@ -95,6 +98,7 @@ class JobWatcher:
             running = [s for s in running if s not in ours or s.span_id in parents]
         elif fate is Fate.MUST_END_IN_ORDER and not running:
             running = [self._between_steps()]
+        running = [span._replace(attributes=span.attributes | self._gpu.facts) for span in running]
         return running + [span for span in spans if span.end] + self._unjudged()
 
     def _unjudged(self) -> list[SpanRecord]:
@@ -151,6 +155,7 @@ class JobWatcher:
                     due[key] = age * _REMINDER_FACTOR
             if key in holders and (stall or (is_due and age >= stalls.usual_limit)):
                 facts = {**self._findings.get(key, {}), **stalls.stack(threads.get(key)), **stall}
+                facts |= self._gpu.facts
                 self._findings[key], span = facts, span._replace(attributes=span.attributes | facts)
                 self._stalled_steps |= {key} & threads.keys() if stall else set()
                 is_due = True
@@ -158,13 +163,13 @@ class JobWatcher:
                 logs.append(_still_running(span, age, now))
         self._next_report = due
         long_compiles = sum(_is(span, schema.COMPILE) for span in spans if span.span_id in due)
-        activity = "between_steps" if stalls.activity == "other" and not steps else stalls.activity
-        return logs, self._changed_gauges(long_compiles, activity if spans else "")
+        return logs, self._changed_gauges(
+            long_compiles, stalls.gauges(bool(steps)) if spans else {}
+        )
 
-    def _changed_gauges(self, long_compiles: int, activity: str) -> Points:
+    def _changed_gauges(self, long_compiles: int, of_stall: Points) -> Points:
         gauges = dict.fromkeys(self._gauges, 0) | {(schema.COMPILES_ACTIVE, ()): long_compiles}
-        if activity:
-            gauges[schema.STALLED, ((schema.STALL_ACTIVITY, activity),)] = 1
+        gauges |= of_stall
         changed = {key: value for key, value in gauges.items() if value != self._gauges.get(key)}
         self._gauges = gauges
         return changed

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import ctypes
 import functools
-import mmap
+import importlib.util
 import os
 import types
 
@@ -12,15 +12,15 @@ import torch
 
 LIBRARY = os.environ.get("TEST_DEVICE_LIBRARY")
 DEVICE = "sim" if LIBRARY else "cuda"
-RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-Counts = collections.namedtuple("Counts", "syncs calls_in_capture events_made events_destroyed")
-_MAX_COLLECTIVES = 4096
+Counts = collections.namedtuple(
+    "Counts", "syncs calls_in_capture events_made events_destroyed captures_spoilt"
+)
 
 
 def _register():
-    library = ctypes.CDLL(LIBRARY)
-    library.work.argtypes = library.set_operator_time.argtypes = [ctypes.c_int64]
-    library.collective.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    library = ctypes.CDLL(LIBRARY, ctypes.RTLD_GLOBAL)
+    library.set_operator_time.argtypes = [ctypes.c_int64]
+    library.falsify_clock.argtypes = [ctypes.c_double]
     library.is_in_use.restype = ctypes.c_bool
     torch.utils.rename_privateuse1_backend(DEVICE)
     library.start(DEVICE.upper().encode())
@@ -38,6 +38,8 @@ def _register():
         get_amp_supported_dtype=lambda: [torch.bfloat16],
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,
+        set_device=torch.accelerator.set_device_index,
+        stream=lambda stream: stream,
         Stream=torch.Stream,
         Event=torch.Event,
     )
@@ -69,19 +71,29 @@ def _cycles_per_millisecond():
 
 def start():
     """Use the device for the first time, and leave it idle."""
-    torch.accelerator.set_device_index(RANK)
+    rank = int(os.environ.get("RANK", "0"))
+    torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     kept = torch.ones(4, device=DEVICE)
     work(1)
     torch.accelerator.synchronize()
     return kept
 
 
-def work(milliseconds):
-    """Keep the current stream busy, and return at once."""
+@functools.cache
+def _launcher(holds_gil):
+    return (ctypes.PyDLL if holds_gil else ctypes.CDLL)(LIBRARY).work
+
+
+def work(milliseconds, kernels=1, holds_gil=False):
+    """Keep the current stream busy, and return at once unless the launch queue is full.
+
+    Inductor's launcher holds the GIL meanwhile (torch/csrc/inductor/static_launcher/cuda.cpp).
+    """
     if simulated:
-        simulated.work(int(milliseconds * 1e6))
+        _launcher(holds_gil)(ctypes.c_int64(int(milliseconds * 1e6)), kernels)  # line: launch
     else:
-        torch.cuda._sleep(int(milliseconds * _cycles_per_millisecond()))
+        for _ in range(kernels):
+            torch.cuda._sleep(int(milliseconds / kernels * _cycles_per_millisecond()))
 
 
 @contextlib.contextmanager
@@ -95,31 +107,34 @@ def capture():
             graph.capture_end()
 
 
-class Group:
-    """The ranks' collectives: NCCL's, or ones with the same range and streams on the test device."""
+@functools.cache
+def simccl():
+    """The test device's process group. Torch's hook records it, on a torch that has one."""
+    path = os.environ["TEST_GROUP_LIBRARY"]
+    ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    module = importlib.util.module_from_spec(
+        spec := importlib.util.spec_from_file_location("simccl", path)
+    )
+    spec.loader.exec_module(module)
+    c10d = torch._C._distributed_c10d
+    has_hook = hasattr(c10d, "FlightRecorderHook")
+    is_recorded = not has_hook and os.environ.get("TORCH_FR_BUFFER_SIZE") != "0"
+    module.configure(has_hook or "TEST_RANGES_AS_IN_NCCL2" in os.environ, is_recorded)
+    if not has_hook:
+        c10d._dump_nccl_trace_json = module.dump
 
-    def __init__(self):
-        self._tensor, self._count = torch.ones(4, device=DEVICE), 0
-        torch.distributed.init_process_group("gloo" if simulated else "nccl")
-        if simulated:
-            with open("arrivals", "a+b") as file:
-                file.truncate(8 * RANKS * _MAX_COLLECTIVES)
-                self._shared = mmap.mmap(file.fileno(), 0)
-            self._stream = torch.Stream(DEVICE)
-            torch.distributed.barrier()
-        self.all_reduce()
-        torch.accelerator.synchronize()
+    def create(options, _):
+        ranks = options.global_ranks_in_group or list(range(options.group_size))
+        return module.create(options.group_rank, options.group_size, options.group_id, str(ranks))
 
-    def all_reduce(self, milliseconds=2):
-        if not simulated:
-            torch.distributed.all_reduce(self._tensor)
-            return
-        arrivals = ctypes.c_int64.from_buffer(self._shared, 8 * RANKS * self._count)
-        self._count += 1
-        own = torch.accelerator.current_stream()
-        opened = torch.profiler.record_function("simccl:all_reduce").__enter__()
-        self._stream.wait_stream(own)
-        with self._stream:
-            simulated.collective(ctypes.addressof(arrivals), RANK, RANKS, int(milliseconds * 1e6))
-            opened.__exit__(None, None, None)
-        own.wait_stream(self._stream)
+    torch.distributed.Backend.register_backend("simccl", create, True, [DEVICE])
+    return module
+
+
+def join_group(**options):
+    """NCCL's, or its like on the test device. The ranks leave this together."""
+    if simulated:
+        simccl()
+    torch.distributed.init_process_group("simccl" if simulated else "nccl", **options)
+    torch.distributed.all_reduce(torch.ones(4, device=DEVICE))
+    torch.accelerator.synchronize()

@@ -23,21 +23,26 @@
 #include <mutex>
 #include <thread>
 
+#include "meeting.h"
+
 namespace {
 
 using c10::Device, c10::DeviceIndex, c10::Stream;
 constexpr auto kType = c10::DeviceType::PrivateUse1;
-constexpr int kDevices = 2, kStreams = 4;
+constexpr int kDevices = 2, kStreams = 32;
+constexpr size_t kLaunchQueue = 1024;  // as CUDA's; a launch past it blocks the host
 constexpr int64_t kLater = INT64_MAX;
 
 int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 void nap() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
 // In the order of Counts in accelerator.py.
-enum Counter { kSyncs, kCallsInCapture, kEventsMade, kEventsDestroyed, kCounters };
+enum Counter { kSyncs, kCallsInCapture, kEventsMade, kEventsDestroyed, kCapturesSpoilt, kCounters };
 std::atomic<int64_t> counters[kDevices][kCounters];
 std::atomic<bool> has_context[kDevices], events_fail;
 std::atomic<int64_t> operator_time;
+std::atomic<double> clock_factor{1};
+thread_local int capture_mode = 0;  // 0 is CUDA's global mode
 thread_local DeviceIndex this_device = 0;
 thread_local c10::StreamId this_stream[kDevices];
 thread_local int operator_depth = 0;
@@ -50,6 +55,12 @@ using Work = std::function<int64_t(int64_t)>;
 struct Queue {
   int64_t clock = 0;
   std::deque<std::pair<int64_t, Work>> unsettled;  // with the time of the launch
+  std::deque<int64_t> ends;                        // of the settled work that has not finished
+
+  bool is_full() {
+    while (!ends.empty() && ends.front() <= now()) ends.pop_front();
+    return ends.size() + unsettled.size() >= kLaunchQueue;
+  }
 };
 
 std::mutex& queues_mutex = *new std::mutex;
@@ -63,7 +74,7 @@ bool settle() {
       auto& [launched, work] = queue.unsettled.front();
       const int64_t end = work(std::max(queue.clock, launched));
       if (end == kLater) break;
-      queue.clock = end;
+      queue.ends.push_back(queue.clock = end);
       queue.unsettled.pop_front();
       moved = true;
     }
@@ -74,14 +85,19 @@ bool settle() {
 // Only a collective makes work wait, and the first one starts the thread that settles it.
 void launch(const Stream& stream, auto work) {
   has_context[stream.device_index()] = true;
-  std::lock_guard lock(queues_mutex);
+  std::unique_lock lock(queues_mutex);
   Queue& queue = queues[stream.device_index()][stream.id()];
+  while (queue.is_full()) {
+    lock.unlock();
+    nap();
+    lock.lock();
+  }
   const int64_t time = now();
   const int64_t end = queue.unsettled.empty() ? work(std::max(queue.clock, time)) : kLater;
   if (end == kLater) {
     queue.unsettled.emplace_back(time, std::move(work));
   } else {
-    queue.clock = end;
+    queue.ends.push_back(queue.clock = end);
   }
 }
 
@@ -128,10 +144,11 @@ Graph* capture_of(const Stream& stream) {
   return graph && graph->stream == stream ? graph : nullptr;
 }
 
-void refuse_in_capture() {
+void refuse_in_capture(bool is_allowed = false) {
   if (!capture) return;
   ++counters[this_device][kCallsInCapture];
-  TORCH_CHECK(false, "operation not permitted when a stream is capturing");
+  counters[this_device][kCapturesSpoilt] += !is_allowed;
+  TORCH_CHECK(is_allowed, "operation not permitted when a stream is capturing");
 }
 
 template <typename Condition>
@@ -146,12 +163,16 @@ void wait_for(const Stream& stream) {
   wait_until(stream.device_index(), [&] { return is_idle(stream); });
 }
 
-void keep_busy(int64_t nanoseconds) {
+void run_or_capture(std::function<void()> work) {
   if (Graph* graph = capture_of(current_stream())) {
-    graph->nodes.push_back([=] { keep_busy(nanoseconds); });
+    graph->nodes.push_back(std::move(work));
   } else {
-    launch(current_stream(), [=](int64_t start) { return start + nanoseconds; });
+    work();
   }
+}
+
+void keep_busy(int64_t nanoseconds) {
+  run_or_capture([=] { launch(current_stream(), [=](int64_t at) { return at + nanoseconds; }); });
 }
 
 // ---- Events
@@ -178,17 +199,21 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   Stream getDefaultStream(Device device) const override { return stream_of(index_of(device), 0); }
   Stream getNewStream(Device device, int) const override {
     static std::atomic<int> made;
-    return stream_of(index_of(device), 1 + made++ % (kStreams - 1));
+    return stream_of(index_of(device), 1 + made++ % (kStreams / 2 - 1));
   }
   Stream getStreamFromGlobalPool(Device device, bool) const override {
-    return getNewStream(device, 0);
+    static std::atomic<int> taken;
+    return stream_of(index_of(device), kStreams / 2 + taken++ % (kStreams / 2));
   }
   Stream exchangeStream(Stream stream) const override {
     const DeviceIndex device = stream.device_index();
     return stream_of(device, std::exchange(this_stream[device], stream.id()));
   }
   bool isStreamCapturing(const Stream& stream) const override { return capture_of(stream); }
-  bool queryStream(const Stream& stream) const override { return is_idle(stream); }
+  bool queryStream(const Stream& stream) const override {
+    refuse_in_capture(capture_mode && !capture_of(stream));
+    return is_idle(stream);
+  }
   void synchronizeStream(const Stream& stream) const override { wait_for(stream); }
   void synchronizeDevice(const DeviceIndex index) const override {
     const DeviceIndex device = index < 0 ? this_device : index;
@@ -201,7 +226,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
 
   void record(void** handle, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
-    refuse_in_capture();
+    refuse_in_capture(!capture_of(stream));
     TORCH_CHECK(!events_fail, "an illegal memory access was encountered");
     if (!*handle) {
       *handle = new Event;
@@ -214,16 +239,16 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     launch(stream, [event = event_at(handle)](int64_t at) { return std::max<int64_t>(at, *event); });
   }
   bool queryEvent(void* handle) const override {
-    refuse_in_capture();
+    refuse_in_capture(capture_mode);
     return *event_at(handle) <= now();
   }
   void synchronizeEvent(void* handle) const override {
     wait_until(this_device, [=] { return *event_at(handle) <= now(); });
   }
   double elapsedTime(void* first, void* second, const DeviceIndex) const override {
-    refuse_in_capture();
+    refuse_in_capture(capture_mode);
     TORCH_CHECK(std::max<int64_t>(*event_at(first), *event_at(second)) <= now(), "device not ready");
-    return static_cast<float>((*event_at(second) - *event_at(first)) / 1e6);
+    return static_cast<float>((*event_at(second) - *event_at(first)) / 1e6 * clock_factor);
   }
   void destroyEvent(void* handle, const DeviceIndex) const noexcept override {
     ++counters[this_device][kEventsDestroyed];
@@ -263,6 +288,10 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex device) const override { return has_context[device]; }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
+    storage.set_data_ptr_noswap(allocator.allocate(size));  // FSDP frees and refills its parameters
+    storage.set_nbytes(size);
+  }
   c10::Allocator* getPinnedMemoryAllocator() const override {
     return c10::GetAllocator(c10::DeviceType::CPU);
   }
@@ -361,7 +390,23 @@ void start(const char* upper_case_name) {
   });
 }
 
-void work(int64_t nanoseconds) { keep_busy(nanoseconds); }
+void work(int64_t nanoseconds, int kernels) {
+  for (int i = 0; i < kernels; ++i) keep_busy(nanoseconds / kernels);
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return 0;
+}
+
+// As another library would, on a stream that torch does not know.
+void capture_unseen(bool is_capturing) {
+  static Graph graph({});
+  graph.stream = stream_of(1, 1);
+  capture = is_capturing ? &graph : nullptr;
+}
+
+void falsify_clock(double factor) { clock_factor = factor; }
 void set_operator_time(int64_t nanoseconds) { operator_time = nanoseconds; }
 void break_events() { events_fail = true; }
 int64_t counter(int device, int which) { return counters[device][which]; }
@@ -369,22 +414,28 @@ bool is_in_use(int device) { return has_context[device]; }
 
 void hold_allocator(bool is_held) { is_held ? allocator_mutex.lock() : allocator_mutex.unlock(); }
 
-// `arrivals` has one time for each rank, in memory that they share. It ends after the last of them.
-void collective(std::atomic<int64_t>* arrivals, int rank, int ranks, int64_t nanoseconds) {
+}  // extern "C"
+
+// What simccl.cpp builds on. The kernel ends once every member has reached its own. A graph asks
+// for new meetings at each replay.
+void launch_meeting(std::function<std::vector<Meeting>()> meetings, int64_t nanoseconds) {
   static std::once_flag started;
   std::call_once(started, [] {
     std::thread([] {
-      for (;; nap()) {
+      for (;; nap(), nap()) {
         std::lock_guard lock(queues_mutex);
         while (settle()) {}
       }
     }).detach();
   });
-  launch(current_stream(), [=](int64_t reached) {
-    arrivals[rank] = reached;
-    const auto [first, last] = std::minmax_element(arrivals, arrivals + ranks);
-    return *first ? *last + nanoseconds : kLater;
+  run_or_capture([=] {
+    launch(current_stream(), [nanoseconds, all = meetings()](int64_t reached) {
+      int64_t last = 0;
+      for (const auto& [arrivals, own, members] : all) {
+        arrivals[own] = reached;
+        for (int i = 0; i < members; ++i) last = std::max(last, arrivals[i] ? arrivals[i].load() : kLater);
+      }
+      return last == kLater ? kLater : last + nanoseconds;
+    });
   });
 }
-
-}  // extern "C"

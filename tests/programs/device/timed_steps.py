@@ -33,6 +33,10 @@ for number in range(60):
         late = max(0, time.monotonic() - asleep - max(earlier_work, entered))
         if fault == "broken" and number == 30:
             accelerator.simulated.break_events()
+        if fault.startswith("clock=") and number == 30:
+            accelerator.simulated.falsify_clock(float(fault.removeprefix("clock=")))
+        if fault == "unseen capture" and number in (30, 35):
+            accelerator.simulated.capture_unseen(number == 30)
         if number % 10 == 9:
             loss[0].item()
         leaving = time.time()

@@ -1,6 +1,7 @@
 """Two ranks whose hosts run ten steps ahead. Rank 1 has the faults that are named."""
 
 import gc
+import os
 import sys
 import time
 
@@ -10,7 +11,7 @@ import torch
 import torch_otel
 
 torch_otel.instrument()
-loss, faults = accelerator.start(), sys.argv[1:] if accelerator.RANK == 1 else []
+loss, faults = accelerator.start(), sys.argv[1:] if os.environ["RANK"] == "1" else []
 
 
 class Batches(torch.utils.data.Dataset):
@@ -36,13 +37,14 @@ def step(number, batch):
     forward(batch)
     is_slow = number == 25 and "device" in faults
     accelerator.work(530 if is_slow else 45 if "straggler" in faults else 30)
-    group.all_reduce()
+    torch.distributed.all_reduce(loss)
     if number % 10 == 9:
         loss[0].item()
 
 
 forward(torch.ones(1, 2))
-group, batches = accelerator.Group(), iter(torch.utils.data.DataLoader(Batches()))
+accelerator.join_group()
+batches = iter(torch.utils.data.DataLoader(Batches()))
 gc.disable()  # a full collection would be a slow step
 for number in range(80):
     if "fetch between steps" in sys.argv:

@@ -39,9 +39,11 @@ groups:
 
       - alert: TorchRankDiverges
         expr: |
-          sum by (torch_run_id, torch_distributed_rank) (torch_compile_count_total{torch_compile_kind="forward"})
-          > on (torch_run_id) group_left quantile by (torch_run_id) (0.5,
-            sum by (torch_run_id, torch_distributed_rank) (torch_compile_count_total{torch_compile_kind="forward"}))
+          sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
+            torch_compile_count_total{torch_compile_kind="forward"})
+          > on (torch_run_id, torch_pipeline_stage) group_left quantile by (torch_run_id, torch_pipeline_stage) (0.5,
+            sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
+              torch_compile_count_total{torch_compile_kind="forward"}))
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -80,10 +82,28 @@ groups:
           / torch:steps:rate
           and on (torch_run_id) torch:time:rate{category="collective"} > 0
 
+      - record: torch:host_work:seconds_per_step
+        # Where waits are not measured, ranks are compared by the time that cannot be a wait.
+        expr: |
+          sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
+            torch:time:rate{category="input"} or rate(torch_host_work_time_seconds_total[5m]))
+          / torch:steps:rate
+          unless torch:own_work:seconds_per_step
+
+      - record: torch:step:seconds
+        expr: sum without (category) (torch:time:rate) / torch:steps:rate
+
+      - record: torch:host_work:lead
+        expr: |
+          torch:host_work:seconds_per_step - on (torch_run_id, torch_pipeline_stage) group_left () (
+            quantile by (torch_run_id, torch_pipeline_stage) (0.5, torch:host_work:seconds_per_step)
+              and count by (torch_run_id, torch_pipeline_stage) (torch:host_work:seconds_per_step) > 2
+            or min by (torch_run_id, torch_pipeline_stage) (torch:host_work:seconds_per_step))
+
       - record: torch:least_excess:seconds_per_step
         # A smaller difference than 3 ms, or than 3% of a step, is not worth telling of.
         expr: |
-          clamp_min(0.03 * max by (torch_run_id) (sum without (category) (torch:time:rate) / torch:steps:rate), 0.003)
+          clamp_min(0.03 * max by (torch_run_id) (torch:step:seconds), 0.003)
 
       - record: torch:peers_work:seconds_per_step
         # Of two ranks the faster, so that a straggler is not its own measure.
@@ -99,6 +119,8 @@ groups:
           and (torch:own_work:seconds_per_step
             - on (torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step)
             >= on (torch_run_id) group_left () torch:least_excess:seconds_per_step
+          or torch:step:seconds / clamp_min(torch:step:seconds - torch:host_work:lead, 0.003)
+          and torch:host_work:lead >= clamp_min(0.1 * torch:step:seconds, 0.003)
 
       - record: torch:stages_work:seconds_per_step
         expr: |
@@ -111,7 +133,7 @@ groups:
         expr: |
           torch:slow_rank:ratio unless on (torch_run_id, torch_pipeline_stage) (
             (count by (torch_run_id, torch_pipeline_stage) (torch:slow_rank:ratio) > 1)
-            >= count by (torch_run_id, torch_pipeline_stage) (torch:own_work:seconds_per_step) / 4)
+            >= count by (torch_run_id, torch_pipeline_stage) (torch:steps:rate) / 4)
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -138,14 +160,70 @@ groups:
         annotations:
           summary: "Every rank of run {{ $labels.torch_run_id }} waits in collectives: work is uneven from step to step, or the network is slow"
 
-      - alert: TorchRankHangs
-        # A rank that waits in a collective is not the one that is stuck. Outside a step, one that
-        # nobody waits for may be starting up, or idle. One that is `busy` is not stuck either.
+  # A rank that only waits for another is never named. `torch-otel report` reasons in the same way.
+  - name: torch-otel-hangs
+    rules:
+      - record: torch:stalled
         expr: |
-          max by (torch_run_id, torch_distributed_rank) (
-            torch_stall_active{torch_stall_activity=~"other|input"} > 0
-            or (torch_stall_active{torch_stall_activity="between_steps"} > 0
-              and on (torch_run_id) torch_stall_active{torch_stall_activity="collective"} > 0))
+          max by (service_name, host_name, instance, torch_run_id, torch_pipeline_stage, torch_distributed_rank, torch_stall_activity) (
+            torch_stall_active) > 0
+
+      - record: torch:stalled:stack
+        # The digest of the rank's stack becomes a label, so that ranks can be grouped by it.
+        expr: |
+          count_values by (service_name, host_name, instance, torch_run_id, torch_pipeline_stage, torch_distributed_rank) ("stack",
+            max by (service_name, host_name, instance, torch_run_id, torch_pipeline_stage, torch_distributed_rank) (torch_stall_stack) > 0)
+
+      - record: torch:stalled:waiting
+        expr: max without (torch_stall_activity) (torch:stalled{torch_stall_activity=~"collective|device"})
+
+      - record: torch:stalled:explained
+        expr: max by (torch_run_id) (torch:stalled{torch_stall_activity=~"compile|checkpoint|profiler|busy|input|idle"})
+
+      - record: torch:stalled:culprit
+        # In order: it is stuck in its DataLoader; it does not wait, while a peer with another stack
+        # does; it is stuck in a step by itself; or a peer has finished the collective that it is in.
+        expr: |
+          max without (torch_stall_activity, torch_collective_group) (
+            torch:stalled{torch_stall_activity="input"}
+            or (torch:stalled{torch_stall_activity=~"other|between_steps"} and on (torch_run_id) torch:stalled:waiting
+              unless ignoring (torch_stall_activity, stack) (torch:stalled:stack
+                and on (torch_run_id, stack) (torch:stalled:stack and ignoring (stack) torch:stalled:waiting)))
+            or torch:stalled{torch_stall_activity="other", torch_distributed_rank=""}
+            or (torch:stalled{torch_stall_activity="other"} and on (torch_run_id) (
+              torch:stalled{torch_stall_activity="idle"} or count by (torch_run_id) (torch:stalled) == 1))
+            or (max by (service_name, host_name, instance, torch_run_id, torch_pipeline_stage, torch_distributed_rank, torch_collective_group) (
+                torch_stall_awaited_collective) > 0)
+              <= on (torch_run_id, torch_collective_group) group_left ()
+                max by (torch_run_id, torch_collective_group) (torch_stall_finished_collective))
+
+      - record: torch:stalled:elsewhere
+        # It is not known to wait, and no other rank of its stage has its stack.
+        expr: |
+          max without (torch_stall_activity) (torch:stalled{torch_stall_activity=~"other|between_steps|unclear.*"})
+          unless ignoring (stack) (torch:stalled:stack and on (torch_run_id, torch_pipeline_stage, stack)
+            count by (torch_run_id, torch_pipeline_stage, stack) (torch:stalled:stack) > 1)
+
+      - record: torch:stalled:collectives
+        expr: |
+          max by (service_name, host_name, instance, torch_run_id, torch_pipeline_stage, torch_distributed_rank) (torch_stall_collectives) > 0
+          and torch:stalled:elsewhere
+
+      - record: torch:stalled:odd_one
+        # Where nothing else tells, it is the one rank that is elsewhere. Of two ranks, it is the one
+        # that has enqueued fewer collectives. Either holds only once every rank has stopped.
+        expr: |
+          (torch:stalled:elsewhere and on (torch_run_id) count by (torch_run_id) (torch:stalled:elsewhere) == 1
+            or (torch:stalled:collectives < on (torch_run_id) group_left () max by (torch_run_id) (torch:stalled:collectives)
+              and on (torch_run_id) count by (torch_run_id) (torch:stalled) == 2))
+          and on (torch_run_id) count by (torch_run_id) (torch:stalled) > 1
+          and on (torch_run_id) torch:stalled{torch_stall_activity=~"other|unclear|collective|device"}
+          unless on (torch_run_id) (torch:stalled:culprit or torch:stalled:explained
+            or count by (torch_run_id) (torch:stalled)
+              < count by (torch_run_id) (max by (torch_run_id, torch_distributed_rank) (torch_step_duration_seconds_count)))
+
+      - alert: TorchRankHangs
+        expr: torch:stalled:culprit or torch:stalled:odd_one
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -153,9 +231,9 @@ groups:
 
       - alert: TorchAllRanksWait
         expr: |
-          sum by (torch_run_id) (torch_stall_active{torch_stall_activity="collective"}) > 0
-          unless sum by (torch_run_id) (torch_stall_active{torch_stall_activity!="collective"}) > 0
+          count by (service_name, torch_run_id) (torch:stalled{torch_stall_activity=~"collective|device|unclear|other"})
+          unless on (torch_run_id) (torch:stalled:culprit or torch:stalled:odd_one or torch:stalled:explained)
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Run {{ $labels.torch_run_id }} is stuck in collectives; compare torch.collective.in_flight in its ranks' log records"
+          summary: "Run {{ $labels.torch_run_id }} is stuck, and no rank stands out; compare the stacks in its ranks' log records"

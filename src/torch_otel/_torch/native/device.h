@@ -6,6 +6,7 @@
 
 #include "device_steps.h"
 #include "steps.h"
+#include "stream_watch.h"
 
 namespace tap {
 
@@ -17,10 +18,13 @@ inline PyObject* time_device(PyObject*, PyObject* name) {
     device::guarded([&] {
       for (const auto& step : std::exchange(marks.open, {})) marks.recycle(step);
     });
+    ++marks.starts;
     marks.is_on = *type;
     device::guarded([&] {
       marks.failure.clear();
+      marks.driver = device::Driver::find();
       marks.backend = c10::impl::getDeviceGuardImpl(c10::Device(type).type());
+      device::start_watching_stream(marks.backend->type());
     });
   });
   Py_RETURN_NONE;
@@ -58,7 +62,8 @@ inline PyObject* start_on_device(PyObject*, PyObject* argument) {
   return to_list(results, [](const device::Result& r) {
     return number_record(kDeviceStep, {static_cast<int64_t>(r.token), r.start, r.duration, r.gap,
                                        r.starved_before, r.input, r.paused, r.collective, r.exposed,
-                                       r.queued});
+                                       r.queued, r.before_backward, r.queued_before_backward,
+                                       r.backward, r.optimizer});
   });
 }
 
@@ -71,6 +76,57 @@ inline PyObject* end_on_device(PyObject*, PyObject* const* arguments, Py_ssize_t
     device::guarded([&] { is_timed = device::end_step(token, arguments[1] == Py_True); });
   });
   return PyBool_FromLong(is_timed);
+}
+
+inline PyObject* call_marked(PyObject* self, PyObject* const* arguments, Py_ssize_t count,
+                             PyObject* keywords) {
+  uint64_t token = 0;
+  int stretch = -1;
+  if (device::marks->is_on) {
+    Thread& thread = this_thread();
+    std::unique_lock lock(state.mutex);
+    const Step* step = own_step(lock, thread, true);
+    if (!step && !state.steps.empty() && is_autograd_thread(thread)) step = &state.steps.back();
+    token = step ? step->token : 0;
+  }
+  if (token) {
+    const auto kind = static_cast<device::Stretch::Kind>(PyLong_AsLong(PyTuple_GET_ITEM(self, 1)));
+    without_gil([&] { stretch = device::begin_stretch(token, kind); });
+  }
+  PyObject* result = PyObject_Vectorcall(PyTuple_GET_ITEM(self, 0), arguments, count, keywords);
+  if (stretch >= 0) without_gil([&] { device::end_stretch(token, stretch); });
+  return result;
+}
+
+// A wrapper in Python would have a frame, and pybind11 tells from the calling frame whether a
+// subclass's method is calling its base's. `super().wait()` would then call itself for ever.
+inline PyObject* marked(PyObject*, PyObject* arguments) {
+  static PyMethodDef definition = {
+      "marked", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_marked)),
+      METH_FASTCALL | METH_KEYWORDS, nullptr};
+  PyObject* original;
+  int kind, is_method;
+  if (!PyArg_ParseTuple(arguments, "Oip", &original, &kind, &is_method)) return nullptr;
+  PyObject* function = PyCFunction_New(&definition, arguments);
+  if (!function || !is_method) return function;
+  PyObject* method = PyInstanceMethod_New(function);
+  Py_DECREF(function);
+  return method;
+}
+
+// Torch's own binding keeps the GIL while it queries the event of each open entry (2.8 to 2.16).
+inline PyObject* dump_nccl_record(PyObject*, PyObject*) {
+  std::optional<std::string> dump;
+  without_gil([&] {
+    try {
+      const device::BesideCaptures beside(device::Driver::find());
+      const auto read = device::loaded_function<std::string(bool, bool)>(
+          "libtorch_cuda.so", "_ZN4c10d20dump_nccl_trace_jsonB5cxx11Ebb");
+      if (read && _GLIBCXX_USE_CXX11_ABI) dump = read(true, false);
+    } catch (const std::exception&) {  // the counts of collectives still tell who waits
+    }
+  });
+  return dump ? PyBytes_FromStringAndSize(dump->data(), dump->size()) : Py_NewRef(Py_None);
 }
 
 // Torch's own binding keeps the GIL while it waits for the allocator's lock (2.8 to 2.14).

@@ -145,13 +145,31 @@ inline std::unique_ptr<RangeContext> open_range(std::string_view name) {
   return context;
 }
 
+// The ranges in which FSDP makes the step's stream wait for a collective (torch 2.8 to 2.16).
+constexpr std::string_view kFsdpWaits[] = {
+    "FSDP::all_gather_copy_out", "FSDP::post_backward_rs_wait", "FSDP::post_backward_reduce",
+    "FSDP::root_post_backward_callback", "FullyShardedDataParallel._pre_backward_hook"};
+
+inline std::optional<device::Stretch::Kind> kind_on_device(const OpenRange& range) {
+  const auto begins_name = [&](std::string_view start) { return range.name.starts_with(start); };
+  if (range.is_fetch) return device::Stretch::kFetch;
+  if (is_device_collective(range.name)) return device::Stretch::kCollective;
+  if (begins_name("Optimizer.step")) return device::Stretch::kOptimizer;
+  if (std::ranges::any_of(kFsdpWaits, begins_name) ||
+      range.name == "FullyShardedDataParallel._pre_forward") {
+    return device::Stretch::kMayWait;
+  }
+  return std::nullopt;
+}
+
 inline std::unique_ptr<at::ObserverContext> on_range_start(const at::RecordFunction& function) {
   auto context = open_range(function.name());
   if (context && device::marks->is_on) {
     OpenRange& range = *context->range;
-    if (range.is_fetch || is_device_collective(range.name)) {
-      const auto kind = range.is_fetch ? device::Stretch::kFetch : device::Stretch::kCollective;
-      range.on_device = device::begin_stretch(context->first_step, kind);
+    if (const auto kind = kind_on_device(range)) {
+      range.on_device = device::begin_stretch(context->first_step, *kind);
+    } else if (range.name == "DistributedDataParallel.forward") {
+      device::note_ddp(context->first_step);
     }
   }
   return context;
@@ -162,11 +180,7 @@ inline void on_range_end(const at::RecordFunction&, at::ObserverContext* context
   const int64_t end = now();
   const auto& range = static_cast<RangeContext*>(context)->range;
   const uint64_t first_step = static_cast<RangeContext*>(context)->first_step;
-  if (range->on_device >= 0) {
-    device::end_stretch(first_step, range->on_device);
-  } else if (device::marks->is_on && range->name.starts_with("Optimizer.step")) {
-    device::mark_progress(first_step);
-  }
+  if (range->on_device >= 0) device::end_stretch(first_step, range->on_device);
   std::lock_guard lock(state.mutex);
   if (range->posted && state.open_work && range->open_work_number == state.open_work_number) {
     range->posted->start = 0;

@@ -124,7 +124,7 @@ struct SharedStep {
 };
 constexpr size_t kSharedStepsAt = 64 * 128 + 64, kSharedSteps = 64;
 constexpr size_t kProgressAt = kSharedStepsAt + 128 * sizeof(SharedStep);
-constexpr size_t kStepsBegunAt = kProgressAt + 8;
+constexpr size_t kStepsBegunAt = kProgressAt + 8, kStreamReadingAt = kProgressAt + 16;
 constexpr int kThreadShift = 40;  // the thread's id shares a word with the epoch
 
 // The nanoseconds of a step by category. None is in two of them.

@@ -369,6 +369,8 @@ PyMethodDef methods[] = {
     METHOD(set_capturing, METH_O),
     METHOD(start_on_device, METH_O),
     METHOD(end_on_device, METH_FASTCALL),
+    METHOD(marked, METH_VARARGS),
+    METHOD(dump_nccl_record, METH_NOARGS),
     METHOD(device_memory, METH_VARARGS),
     METHOD(begin_pause, METH_O),
     METHOD(end_pause, METH_VARARGS),

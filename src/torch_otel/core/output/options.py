@@ -69,7 +69,7 @@ class Options:
     detail_ranks: int = _option(8, _INT, number_parser(int, 1))
     max_compilations: int = _option(256, _INT, number_parser(int, 1))
     auto_steps: bool = _option(True, _FLAG, env.parse_flag)
-    device_time: bool = _option(False, _FLAG, env.parse_flag)
+    device_time: bool = _option(True, _FLAG, env.parse_flag)
     sample_stacks: bool = _option(True, _FLAG, env.parse_flag)
     native_tap: bool = _option(True, _FLAG, env.parse_flag)
     tap_wait: float = _option(60.0, _REAL, number_parser(float, 0))

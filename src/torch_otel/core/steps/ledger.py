@@ -94,7 +94,7 @@ class Ledger:
             times, before = self._host_times(
                 step.times, step.times_before, measured, bool(last_end)
             )
-            self._enter(step, step.start_time, duration, gap, times, before, measured, 0, sampler)
+            self._enter(step, step.start_time, duration, gap, times, before, measured, sampler)
         else:
             self.unmeasured.append(duration)
             self.lists.skip(duration)
@@ -105,7 +105,7 @@ class Ledger:
         self, step: Step, timed: DeviceStep, measured: StepTimes | None, sampler: StepSampler
     ) -> None:
         """The same in the device's time. What the host did costs only while the device ran dry."""
-        _, start, duration, gap, starved_before, fetching, paused, _, exposed, queued = timed
+        _, start, duration, gap, starved_before, fetching, paused, _, exposed, queued, *_ = timed
         on_host, before = self._host_times(step.times, step.times_before, measured, True)
         times = {"collective": exposed} if exposed else {}
         if on_host:
@@ -113,12 +113,14 @@ class Ledger:
             times["input"] = times.get("input", 0) + fetching
             # The rest have no marks, so they count only where the device may have been idle.
             unmarked = {name: on_host[name] for name in _UNMARKED if name in on_host}
+            if "collective" in unmarked:  # a wait on the host may have had marks around it too
+                unmarked["collective"] = max(0, unmarked["collective"] - exposed)
             room = duration - queued - sum(times.values())
             for name, time in _shrunk(unmarked, room).items():
                 times[name] = times.get(name, 0) + time
         before = before and _shrunk(before, starved_before)
         start += step.clock_offset
-        self._enter(step, start, duration, gap, times, before, measured, queued, sampler)
+        self._enter(step, start, duration, gap, times, before, measured, sampler)
 
     def _host_times(
         self,
@@ -156,7 +158,6 @@ class Ledger:
         times: dict[str, int],
         before: Mapping[str, int],
         measured: StepTimes | None,
-        queued: int,
         sampler: StepSampler,
     ) -> None:
         """Cuts `times` down to the duration, and `before` to the gap."""
@@ -172,9 +173,11 @@ class Ledger:
         reason = ""
         if duration >= sampler.slow_from * step.size:
             typical = int(sampler.typical * step.size)
+            queued = step.on_device.queued if step.on_device else 0
             reason = self._explain(times, duration, typical, measured, queued)
         fields = (step.epoch, step.number, start, duration, gap, times, before, reason)
-        entry: Entry = tuple.__new__(Entry, (*fields, measured, queued, step.tokens, step.thread))
+        more = measured, step.on_device, step.tokens, step.thread
+        entry: Entry = tuple.__new__(Entry, fields + more)
         self._recent.append(entry)
         self._entries.append(entry)
         is_of_note = reason or gap > LISTED_EVERY or "checkpoint" in times
@@ -207,7 +210,7 @@ class Ledger:
                 share = min(over[name], int((growth - 1) * usual_times[name] * 2))
                 over[name], rest = over[name] - share, rest + share
             over["extra_calls"] = rest
-        elif queued - _median(entry.queued for entry in recent) > rest / 2 > 0:
+        elif queued - _median(e.on_device.queued for e in recent if e.on_device) > rest / 2 > 0:
             over["device"] = rest
         else:
             asleep = own.asleep - usual.asleep - sum(over.values()) + over.get("cpu_contention", 0)

@@ -27,10 +27,10 @@ _STEP_IDS = struct.Struct("=QQQQ")
 _SHARED_AT = _RANGES * _RANGE.size
 _STEPS_AT = _SHARED_AT + _SHARED.size
 _THREAD_SHIFT = 40  # the thread's id shares a word with the epoch
-_STATUS = struct.Struct("=11q16s")
+_STATUS = struct.Struct("=12q16s")
 _STATUS_AT = _STEPS_AT + _STEPS * _STEP.size
-_PROGRESS, _STEPS_BEGUN, _TYPICAL, _IS_RANK, _TRAINS, _BUSY_AT, _FATE, *_REST = range(
-    _STATUS_AT // 8, _STATUS_AT // 8 + 12
+_PROGRESS, _STEPS_BEGUN, _, _TYPICAL, _IS_RANK, _TRAINS, _BUSY_AT, _FATE, *_REST = range(
+    _STATUS_AT // 8, _STATUS_AT // 8 + 13
 )
 _DEVICE_MEMORY, _WANTS_SAMPLES, _IS_UNREADABLE, _NOTE_SIZE, _PAUSE = _REST
 _NOTE_AT, _NOTE_ROOM = _STATUS_AT + _STATUS.size, 32 << 10
@@ -77,6 +77,7 @@ class Status(NamedTuple):
 
     progress: int  # counts the starts of steps, ranges and compiled calls
     steps_begun: int
+    stream_reading: int  # twice the progress when it was taken, plus 1 if the stream had work
     typical: int  # the nanoseconds of a step; 0 if none has ended
     is_rank: bool  # of a job with several, and has not ended in good order
     trains: bool  # it has made an optimizer
@@ -86,6 +87,12 @@ class Status(NamedTuple):
     wants_samples: bool
     is_unreadable: bool  # the courier, which sets this, may not read the job's memory
     pause: str  # its category, if the job is in one
+
+    @property
+    def stream(self) -> str | None:
+        """`busy` or `idle`, if the steps' stream has been looked at since the last progress."""
+        progress, is_busy = divmod(self.stream_reading, 2)
+        return ("idle", "busy")[is_busy] if progress and progress == self.progress else None
 
 
 def _text(padded: bytes) -> str:

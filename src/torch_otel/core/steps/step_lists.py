@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from torch_otel_exporters.records import Attributes, LogRecord
 
 from ... import schema
-from ..._torch.recorder import StepTimes
+from ..._torch.recorder import DeviceStep, StepTimes
 from .sampling import is_chosen
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     times_before: Mapping[str, int]
     slow_reason: str
     measured: StepTimes
-    queued: int  # see `DeviceStep`
+    on_device: DeviceStep | None
     tokens: int
     thread: int
 
@@ -96,16 +96,17 @@ class StepLists:
 
 def _columns(part: list[_Listed]) -> Attributes:
     entries, skipped, skipped_times = zip(*part, strict=True)
-    _, numbers, starts, durations, gaps, times, before, reasons, _, queued, tokens, threads = zip(
+    _, numbers, starts, durations, gaps, times, before, reasons, _, timed, tokens, threads = zip(
         *entries, strict=True
     )
     nanoseconds = {
         schema.STEPS_OFFSETS: [start - starts[0] for start in starts],
         schema.STEPS_DURATIONS: durations,
         schema.STEPS_GAPS: gaps,
-        schema.STEPS_QUEUED: queued,
         schema.STEPS_SKIPPED_TIME: skipped_times,
     }
+    for name, key in {"queued": schema.STEPS_QUEUED, **schema.STEPS_ON_DEVICE}.items():
+        nanoseconds[key] = [getattr(each, name, 0) for each in timed] if any(timed) else ()
     for keys, column in ((schema.STEPS_IN, times), (schema.STEPS_BEFORE, before)):
         for name in keys.keys() & set().union(*column):
             nanoseconds[keys[name]] = [each.get(name, 0) for each in column]

@@ -14,10 +14,13 @@ NO_ANOMALY_MODE = (
     "Remove `set_detect_anomaly(True)` or `detect_anomaly()`, which are meant for debugging."
 )
 SAVE_LESS_OFTEN = "Save less often."
-TIME_THE_DEVICE = "Time the steps on the device: `instrument(device_time=True)`."
+TIME_THE_DEVICE = (
+    "Let the steps be timed on the device. That needs our C++ extension, which `torch-otel doctor` "
+    "checks, and `device_time` must not be turned off."
+)
 
 
 def fix_for(reason: str, site: Site | None) -> str | None:
-    if site and "gc.collect" in site.call:
+    if site and site.collects_garbage:
         return REMOVE_COLLECTION
     return {"gc": FREEZE, "checkpoint": SAVE_LESS_OFTEN}.get(reason)

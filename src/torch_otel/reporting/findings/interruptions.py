@@ -8,6 +8,7 @@ from ... import schema
 from .. import stuck_ranks, summary, wall_time, words
 from ..run import Process, Row, Run
 from .common import Finding
+from .gpu_health import with_gpu_health
 from .memory import out_of_memory
 
 _ABOUT_A_PEER = re.compile(
@@ -17,6 +18,7 @@ _OF_A_CHILD = re.compile(r"torch\.multiprocessing\.spawn\.Process(?:Raised|Exite
 _TIMED_OUT = re.compile(r"(?i)timed? ?out")
 # How far apart two deaths must be for their order to be known, on one host and on two.
 _ON_ONE_HOST, _ON_TWO_HOSTS = 60_000_000, 2 * 10**9
+_LAST_READING_NS = 60 * 10**9
 _KILLED_WITH_COURIER = (
     "Unless it still runs, it died, and the process that exports its data was killed too."
 )
@@ -102,9 +104,8 @@ def _end_of(process: Process) -> _End | None:
 
 def _first(ends: list[_End], processes: list[Process]) -> _End | None:
     """None if the records do not tell. A launcher kills every rank soon after one has failed."""
-    hung = [
-        stuck.process for stuck in stuck_ranks.culprits(stuck_ranks.stuck_ranks(tuple(processes)))
-    ]
+    stuck = stuck_ranks.stuck_ranks(tuple(processes))
+    hung = [culprit.process for culprit in stuck_ranks.verdict(stuck, processes).culprits]
     own = [end for end in ends if end.process in hung] or [e for e in ends if not e.follows_a_peer]
     raised = [end for end in own if end.error is not None]
     first, *rest = sorted(raised or own, key=lambda end: end.time) or [None]  # type: ignore[list-item]
@@ -195,7 +196,10 @@ def _explain(ends: list[_End], processes: list[Process]) -> Iterator[Finding]:
         message += " It was waiting for a peer, which left no record of its end."
     rank = end.process.rank if first else None
     finding = Finding("interrupted", message, end.rows[0].seconds, rank, None, _details(end, peers))
-    yield _with_memory(finding, [end])
+    finding = _with_memory(finding, [end])
+    if first and finding.kind == "interrupted":  # the courier reads NVML once more after the end
+        finding = with_gpu_health(finding, end.process, end.time, end.time + _LAST_READING_NS)
+    yield finding
 
 
 def _with_memory(finding: Finding, ends: list[_End]) -> Finding:

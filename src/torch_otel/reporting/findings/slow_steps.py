@@ -11,6 +11,7 @@ from ..steady_costs import steady_costs
 from ..step_series import seconds_of, step_total
 from .common import Finding
 from .fixes import TIME_THE_DEVICE, fix_for
+from .gpu_health import with_gpu_health
 
 _LEAST_EXCESS = 0.05  # seconds, of a finding
 _LEAST_VAGUE_EXCESS = 0.2  # the same, where a busy machine alone could be the reason
@@ -117,7 +118,7 @@ def _why(run: Run, group: Group) -> str:
     elif reason == "unknown" and group.is_the_models:
         because = "spent the time in the model's usual work, as a larger batch would"
     elif site:
-        is_set_off = reason == "gc" and "gc.collect" not in site.call
+        is_set_off = reason == "gc" and not site.collects_garbage
         because += f", {'set off ' * is_set_off}{lines.where(site)}"
     is_one = run.rank_count == 1 or len(named) == 1
     return f"{who} {because if is_one else because.replace('was ', 'were ', 1).replace(' its ', ' their ', 1)}"
@@ -139,4 +140,9 @@ def _finding(run: Run, group: Group) -> Finding:
     rank = next(iter(named)) if len(named) == 1 else None
     fix = input_waits.KEEP_WORKERS if _starts_workers(group) else fix_for(reason, group.site)
     fix = fix if len(losses) > 1 else None
-    return Finding("slow_steps", message, group.seconds, rank, fix, details, needs_floor=True)
+    finding = Finding("slow_steps", message, group.seconds, rank, fix, details, needs_floor=True)
+    worst = max(losses, key=lambda loss: loss.seconds)
+    if reason == "device" and len(named) == 1:
+        step = worst.culprits[0].steps[worst.key]
+        return with_gpu_health(finding, worst.culprits[0], step.start, step.end)
+    return finding

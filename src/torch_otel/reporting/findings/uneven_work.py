@@ -13,6 +13,8 @@ from .. import input_waits, lines, words
 from ..run import Process, Run, StepKey, StepTime
 from ..step_series import series_of
 from .common import Finding
+from .gpu_health import with_gpu_health
+from .host_stragglers import stragglers_on_the_host
 
 _SLOWER = 1.1
 _UNEVEN = 1.15  # each step's slowest rank over its median one
@@ -89,24 +91,28 @@ def _is_steady(ratios: list[float]) -> bool:
     )
 
 
+def _measure_their_waits(processes: list[Process]) -> bool:
+    """Otherwise the time in which a rank waits for its peers is counted as its own work."""
+    steps = (step for process in processes for step in process.steps.values())
+    is_missing = any("collective" in p.missing for p in processes if p.rank is not None)
+    return not is_missing and any(step.times.collective or step.before.collective for step in steps)
+
+
 def find_uneven_work(run: Run) -> Iterator[Finding]:
     told: set[tuple[str, int | None, object]] = set()
     for processes in reversed(run.attempts.values()):
         stages = collections.defaultdict(list)
         for process in processes:
-            is_measured = "collective" not in process.missing and any(
-                s.times.collective or s.before.collective for s in process.steps.values()
-            )
-            if (
-                is_measured
-                and process.rank is not None
-                and len(process.steps) >= _LEAST_STEPS + _WARM_UP
-            ):
+            if process.rank is not None and len(process.steps) >= _LEAST_STEPS + _WARM_UP:
                 stages[process.resource.get(schema.STAGE)].append(process)
-        groups = {stage: _Peers(members) for stage, members in stages.items()}
+        is_measured = _measure_their_waits(processes)
+        groups = {stage: _Peers(ranks) for stage, ranks in stages.items() if is_measured}
+        on_host = (
+            f for ranks in stages.values() if not groups for f in stragglers_on_the_host(ranks)
+        )
         within = (finding for stage, peers in groups.items() for finding in _within(stage, peers))
-        for finding in (*within, *_heavy_stages(groups)):
-            if (key := (finding.kind, finding.rank, finding.message[:30])) not in told:
+        for finding in (*within, *on_host, *_heavy_stages(groups)):
+            if (key := (finding.kind, finding.rank, finding.details.get("stage"))) not in told:
                 told.add(key)
                 yield finding
 
@@ -161,7 +167,10 @@ def _straggler(excess: _Excess, peers: _Peers, whose: str) -> Finding:
         message += f". It spends the extra time {lines.where(site)}"
     host = peers.processes[rank].resource.get(schema.HOST)
     details = {"ratio": ratio, "reason": reason, "host": host, **lines.details(site)}
-    return Finding("straggler", f"{message}.", seconds, rank, None, details, needs_floor=True)
+    finding = Finding("straggler", f"{message}.", seconds, rank, None, details, needs_floor=True)
+    process = peers.processes[rank]
+    during = process.steps[keys[0]].start, process.steps[keys[-1]].end
+    return with_gpu_health(finding, process, *during) if reason == "device" else finding
 
 
 def _line_against_peers(excess: _Excess, peers: _Peers, reason: str) -> Site | None:

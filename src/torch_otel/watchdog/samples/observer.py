@@ -5,7 +5,7 @@ import time
 
 from torch_otel_exporters import descriptors
 from torch_otel_exporters.courier.batcher import JobFacts, Observations
-from torch_otel_exporters.records import LogRecord, Points, SpanRecord
+from torch_otel_exporters.records import LogRecord, Points, SpanRecord, add_point
 
 from ... import schema
 from ...core.steps.open_work import OpenWork
@@ -36,6 +36,7 @@ class SampleObserver:
         self._early_ends = Allowance(per_second=0.1, most=3)
         self._first_step_at = self._first_break_at = 0
         self._in_steps: dict[str, float] = collections.defaultdict(float)  # seconds by activity
+        self._listed: dict[str, float] = collections.defaultdict(float)  # the sums of some lists
         self._phases = dict.fromkeys(schema.PHASES, 0.0)  # as far as they have been counted
 
     def hear(self, record: LogRecord) -> None:
@@ -43,6 +44,8 @@ class SampleObserver:
             self._first_step_at = self._first_step_at or record.time
             for thread in set(record.attributes.get(schema.STEPS_THREADS, ())):
                 self._exported_until.setdefault(thread, 0)
+            for key in (schema.STEPS_DURATIONS, *schema.STEPS_ON_DEVICE.values()):
+                self._listed[key] += sum(record.attributes.get(key, ()))
         elif (pids := record.attributes.get(schema.WORKERS)) and self._is_wanted:
             self._worker = self._worker or WorkerSampler(_SHARE_FOR_A_WORKER)
             self._worker.follow(pids[0])
@@ -133,6 +136,9 @@ class SampleObserver:
                     new = timeline.profile([(max(since, self._first_step_at), timeline.end)])
                     for activity, seconds in TrainingLoop(new).by_phase(new).items():
                         self._in_steps[activity] += seconds
+                    has_device = schema.ACCELERATOR in job.resource
+                    own = sum(time for site, time in new.items() if site.is_host_work(has_device))
+                    add_point(points, schema.HOST_WORK, (), own)
         if self._in_steps and (
             records or job.has_ended
         ):  # only now are they as recent as the totals
@@ -152,7 +158,9 @@ class SampleObserver:
     def _more_of_each_phase(self, totals: Points) -> Points:
         in_steps = (key for key in totals if key[0] == schema.STEP_SECONDS)
         ledger = {labels[0][1]: totals[instrument, labels] for instrument, labels in in_steps}
-        phases = profiles.split_work(self._in_steps, ledger)
+        scale = sum(ledger.values()) / (self._listed[schema.STEPS_DURATIONS] or 1.0)
+        on_device = {name: self._listed[k] * scale for name, k in schema.STEPS_ON_DEVICE.items()}
+        phases = profiles.split_work(self._in_steps, ledger, on_device)
         more = {phase: max(0.0, seconds - self._phases[phase]) for phase, seconds in phases.items()}
         # Counters cannot fall, so what one phase was given too much is kept from the others.
         room = max(0.0, sum(phases.values()) - sum(self._phases.values()))

@@ -53,11 +53,34 @@ def heaviest(profile: Profile) -> Site | None:
     )
 
 
-def split_work(sampled: Mapping[str, float], in_steps: Mapping[str, float]) -> dict[str, float]:
-    """Divides the `work` of some steps into phases, given their seconds by activity and by category.
+def split_work(
+    sampled: Mapping[str, float], in_steps: Mapping[str, float], on_device: Mapping[str, float]
+) -> dict[str, float]:
+    """Divides the `work` of some steps into phases.
 
-    A stack does not show that a phase waits for a peer or for a CPU, so those times are taken off.
+    It is given their seconds by sampled activity, by category, and by `schema.DEVICE_PHASES`.
     """
+    work = in_steps.get("work", 0.0)
+    phases = (
+        _by_marks(sampled, on_device)
+        if on_device.get("backward")
+        else _by_samples(sampled, in_steps)
+    )
+    factor = min(1.0, work / (sum(phases.values()) or 1.0))
+    phases = {name: seconds * factor for name, seconds in phases.items()}
+    return phases | {"other": max(0.0, work - sum(phases.values()))}
+
+
+def _by_marks(sampled: Mapping[str, float], on_device: Mapping[str, float]) -> dict[str, float]:
+    """Where the stream may have been idle, it is in forward only for as long as the host was."""
+    queued = on_device["queued_before_backward"]
+    rest = on_device["before_backward"] - queued
+    forward = queued + (min(rest, sampled.get("forward", 0.0)) if sampled else rest)
+    return {"forward": forward, **{name: on_device[name] for name in ("backward", "optimizer")}}
+
+
+def _by_samples(sampled: Mapping[str, float], in_steps: Mapping[str, float]) -> dict[str, float]:
+    """A stack does not show that a phase waits for a peer or for a CPU, so those times are taken off."""
     work = in_steps.get("work", 0.0)
     phases = {name: sampled.get(name, 0.0) for name in schema.PHASES[:-1]}
     waited = max(0.0, in_steps.get("collective", 0.0) - sampled.get("collective", 0.0))
@@ -65,5 +88,4 @@ def split_work(sampled: Mapping[str, float], in_steps: Mapping[str, float]) -> d
         taken = min(waited, phases[name])
         phases[name], waited = phases[name] - taken, waited - taken
     factor = work / (max(work + in_steps.get("cpu_contention", 0.0), sum(phases.values())) or 1.0)
-    phases = {name: seconds * factor for name, seconds in phases.items()}
-    return phases | {"other": max(0.0, work - sum(phases.values()))}
+    return {name: seconds * factor for name, seconds in phases.items()}

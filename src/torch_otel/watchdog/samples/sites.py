@@ -15,6 +15,7 @@ _MOST_FRAMES = 12
 # Whatever runs inside one of these is part of it. Of the other activities, the innermost counts.
 _ENCLOSING = {"input", "checkpoint", "weights", "process_group", "profiler", "backward"}
 _TO_MODULE = re.compile(r"^.*(?:-packages|/lib/python3[\d.]*t?)/|(?:/__init__)?\.py$")
+_MAY_BLOCK = re.compile(r"(?i)\.(wait\w*|acquire|join|result|get|recv\w*|poll|select|barrier)\b")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
@@ -35,6 +36,16 @@ class Site(NamedTuple):
     @property
     def waits_for_device(self) -> bool:
         return self.call.endswith((".item", ".tolist", ".cpu", ".synchronize"))
+
+    @property
+    def collects_garbage(self) -> bool:
+        return "gc.collect" in self.call
+
+    def is_host_work(self, has_device: bool) -> bool:
+        """Python code of the program's own, which cannot be a wait for a peer or for a device."""
+        most = Work.PYTHON if has_device else Work.PYTHON_OR_WAIT
+        is_own = self.activity in ("other", "forward", "optimizer") and self.work <= most
+        return is_own and not _MAY_BLOCK.search(f"{self.call} {self.deeper_call}")
 
     @property
     def may_wait_for_device(self) -> bool:

@@ -41,7 +41,7 @@ def of_slow_step(span: SpanRecord, timeline: Timeline, has_device: bool) -> Attr
     site = profiles.heaviest(extra)
     if site is None or site.activity == "idle" or (has_device and site.may_wait_for_device):
         return {}
-    if span.attributes[schema.STEP_SLOW_REASON] == "gc" and "gc.collect" not in site.call:
+    if span.attributes[schema.STEP_SLOW_REASON] == "gc" and not site.collects_garbage:
         return {}  # a collection that starts by itself interrupts whatever line is running
     # A function's time may be spread over its lines. Then the line that calls it has most of it.
     for depth in range(len(site.frames), 0, -1):
