@@ -9,8 +9,8 @@ from support import spans
 from support.jobs import ROOT
 
 RELEASED = ROOT / "tests" / "released"
-SPAN_COUNTS = {"093fda3": 91, "4f5fa85": 92}
-LOG_COUNTS = {"093fda3": 1, "4f5fa85": 2}  # of the records about the step that hung
+SPAN_COUNTS = {"093fda3": 91, "4f5fa85": 92, "70b483e": 92}
+LOG_COUNTS = {"093fda3": 1, "4f5fa85": 2, "70b483e": 2}  # of the records about the step that hung
 
 
 @pytest.fixture(params=SPAN_COUNTS)
@@ -45,6 +45,7 @@ def test_the_report_keeps_every_key_and_figure_that_the_release_printed(jobs, co
     assert now.keys() >= then.keys()
     for key in ("compile_seconds", "compile_phases", "profile", "gpu_seconds"):
         assert now[key] == pytest.approx(then[key]), key
+    assert now["stack_samples"] == then.get("stack_samples", 0)
     for part, identifier in (("functions", "name"), ("findings", "kind")):
         entries = {entry[identifier]: entry for entry in now[part]}
         for old in then[part]:
@@ -85,4 +86,6 @@ def test_send_delivers_every_span_metric_and_log_record(jobs, receiver, copy, fo
     bodies = [record["body"]["stringValue"] for record in receiver.logs]
     assert sum("torch.step 5 is still running" in body for body in bodies) == LOG_COUNTS[copy.name]
     left = list((copy / folder).rglob("*.v1.*"))
-    assert len(left) == (4 if folder == "runs" else 0)
+    assert len(left) == (
+        len(list((RELEASED / copy.name / folder).rglob("*.v1.*"))) * (folder == "runs")
+    )

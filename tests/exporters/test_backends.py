@@ -223,11 +223,7 @@ def test_alerts_and_dashboard_queries_against_what_we_export(jobs, receivers):
     queries = [t["expr"].replace("$run", "r") for panel in panels for t in panel["targets"]]
     # This job has no collectives, so the panels that compare ranks by their waits must stay empty.
     by_waits = re.compile('torch:(own|peers)_work|collective"}')
-    checks += [
-        count(f"count({query})", 10, int(not by_waits.search(query)))
-        for query in queries
-        if "torch:steps" not in query
-    ]
+    checks += [count(f"count({q})", 10, int(not by_waits.search(q))) for q in queries]
     healthy = [entry for entry in series if 'rank="0"' in entry["series"]]
     prometheus.check(jobs, (series, checks), (healthy, [count("ALERTS", m, 0) for m in (5, 30)]))
 
