@@ -107,6 +107,10 @@ def test_a_capture_that_we_cannot_see_is_not_spoilt(jobs, device):
     assert len(jobs.spans.named("torch.device_step")) == 60
 
 
+def test_a_marked_wait_stays_in_the_programs_graphs(jobs, device):
+    assert jobs.run("device/compiled_wait.py").stdout == "True 3 2.0\n"
+
+
 def test_a_wait_of_the_programs_own_still_reaches_its_base(jobs, device):
     assert jobs.run("device/own_work_class.py").stdout == "1 True\n"
 

@@ -372,6 +372,7 @@ STARTUP_SECONDS = _metric("torch.startup.time", "gauge", "s", "The time before t
 BETWEEN_STEPS = _metric("torch.between_steps.time", "counter", "s", "Time between one `step()` and the next by category, with `unknown` for the rest.", "category")
 SLOW_STEPS = _metric("torch.step.slow.count", "counter", "{step}", "Slow steps, exported or not.", "reason")
 STALLED = _metric("torch.stall.active", "gauge", "{stall}", "1 while the process makes no progress. Outside a step, `other` is `between_steps` and `unclear` is `unclear_between_steps`. Sent by the courier as it changes.", STALL_ACTIVITY)
+STALLED_RANKS = _metric("torch.stall.world_size", "gauge", "{rank}", "During a stall: the number of ranks, so that an alert can tell whether all have stopped.")
 STALLED_STACK = _metric("torch.stall.stack", "gauge", "{digest}", "During a stall: a number that is equal on ranks with the same stack. It is 0 if that is not known.")
 STALLED_AFTER = _metric("torch.stall.collectives", "gauge", "{collective}", "During a stall: how many collectives the rank has enqueued. It is 0 if the last was a send or a receive.")
 STALLED_ON = _metric("torch.stall.awaited_collective", "gauge", "{collective}", "During a stall: the number of the rank's oldest collective in flight, if all members finish that kind together.", COLLECTIVE_GROUP)

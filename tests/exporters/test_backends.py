@@ -222,7 +222,7 @@ def test_alerts_and_dashboard_queries_against_what_we_export(jobs, receivers):
     panels = json.loads((STACK / "dashboard.json").read_text())["panels"]
     queries = [t["expr"].replace("$run", "r") for panel in panels for t in panel["targets"]]
     # This job has no collectives, so the panels that compare ranks by their waits must stay empty.
-    by_waits = re.compile('torch:(own|peers)_work|collective"}')
+    by_waits = re.compile('torch:(own|peers)_work|category="collective"')
     checks += [count(f"count({q})", 10, int(not by_waits.search(q))) for q in queries]
     healthy = [entry for entry in series if 'rank="0"' in entry["series"]]
     prometheus.check(jobs, (series, checks), (healthy, [count("ALERTS", m, 0) for m in (5, 30)]))

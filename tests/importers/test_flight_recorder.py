@@ -152,3 +152,10 @@ def test_only_the_sends_of_an_unfinished_batch_are_in_flight(jobs):
     }
     (finding,) = findings(jobs, dumps)
     assert finding["rank"] == 1 and finding["message"].endswith("wait for it in send.")
+
+
+def test_a_coalesced_collective_after_a_send_is_in_flight(jobs):
+    send = batch(1, True)[0] | {"retired": True}
+    stuck = dump("allreduce_coalesced")["entries"][1] | {"p2p_seq_id": 1}
+    dumps = {rank: dump() | {"entries": [send, stuck][: 2 - (rank == 1)]} for rank in range(4)}
+    assert [finding["rank"] for finding in findings(jobs, dumps)] == [1]

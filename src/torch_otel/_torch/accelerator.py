@@ -1,6 +1,7 @@
 """The job's accelerator. Nothing here initialises one."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -102,5 +103,17 @@ def mark_backward_and_waits(patches: Patches, tap: Tap) -> None:
         with patches.feature("waits for collectives"):
             mark(torch.distributed.Work, "wait", Stretch.WAIT)
             functional = torch.ops._c10d_functional.wait_tensor
-            mark(functional, "_op", Stretch.WAIT)
-            mark(functional.default, "_op", Stretch.WAIT)  # which compiled code calls
+            for operator in (functional, functional.default):  # compiled code calls the second
+                marked = tap.marked(operator._op, Stretch.WAIT, False)
+                patches.replace(operator, "_op", _standing_in_for(operator._op, marked))
+
+
+def _standing_in_for(original: Any, function: Any) -> Any:
+    """An operator's hash is that of its `_op` (2.8 to 2.16). With another, FX and Inductor would not
+    find `wait_tensor` in their tables, and would remove the waits as dead code."""
+    methods = {
+        "__call__": function,
+        "__hash__": original.__hash__,
+        "__getattr__": functools.partial(getattr, original),
+    }
+    return type("Marked", (), {name: staticmethod(method) for name, method in methods.items()})()

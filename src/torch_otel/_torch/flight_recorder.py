@@ -23,6 +23,14 @@ def _is_finished(entry: Dump) -> bool:
     return bool(entry.get("retired") or entry.get("state") == "completed")
 
 
+def _is_part_of(entry: Dump, batch: Dump) -> bool:
+    """Or a collective before it, which has finished if the batch has."""
+    if not entry.get("is_p2p"):
+        return _is_finished(batch)
+    is_of_sends = batch["profiling_name"].endswith(":coalesced")
+    return bool(is_of_sends and batch.get("p2p_seq_id") == entry.get("p2p_seq_id"))
+
+
 def in_flight(dump: Dump) -> list[Dump]:
     """Each call in a batch has an entry that the older NCCL backend never retires (2.8 to 2.16).
 
@@ -32,12 +40,13 @@ def in_flight(dump: Dump) -> list[Dump]:
     found: list[Dump] = []
     for entry in reversed(dump.get("entries") or ()):
         group = entry["process_group"][0]
+        batch = batches.get(group)
         if entry["profiling_name"].endswith("coalesced"):
             batches[group] = entry
-        elif (batch := batches.get(group)) and batch.get("p2p_seq_id") == entry.get("p2p_seq_id"):
+        elif batch and _is_part_of(entry, batch):
             if _is_finished(batch):
                 continue
-            if entry.get("is_p2p") and found[-1] is batch:  # the calls themselves say more
+            if not _is_finished(entry) and found[-1] is batch:  # the calls themselves say more
                 found.pop()
         if not _is_finished(entry):
             found.append(entry)
@@ -95,7 +104,7 @@ class _Recorder(NamedTuple):
         return any(g["last_enqueued_collective"] != g["last_completed_collective"] for g in counts)
 
 
-_OLDER_NCCL = "the older NCCL backend's"
+_OLDER_NCCL, _GLOO = "the older NCCL backend's", "gloo's"
 
 
 def _readers() -> dict[str, Callable[[bool, bool], bytes]]:
@@ -103,7 +112,7 @@ def _readers() -> dict[str, Callable[[bool, bool], bytes]]:
     c10d = sys.modules["torch"]._C._distributed_c10d
     readers = {_OLDER_NCCL: getattr(c10d, "_dump_nccl_trace_json", None)}
     read: Any = getattr(c10d, "_dump_fr_trace_json", None)
-    readers["gloo's"] = read
+    readers[_GLOO] = read
     with job_signals.suppress(TypeError):  # it takes no backend before then
         for name in sorted({"nccl2", *process_group.backend_names()} - {"gloo"}) if read else ():
             (own := functools.partial(read, backend=name))(False, True)
@@ -128,16 +137,18 @@ class Outline(NamedTuple):
     """What can be told at once, from the counts of collectives."""
 
     waits: bool | None  # None if the recorder is off, or its counts say nothing
+    counts: str  # while these stay the same, so do the entries
     records_batches: bool  # the hook does not see the end of a batch of sends (2.15, 2.16)
 
 
 def outline() -> Outline:
     if not process_facts.rank_and_world_size():
-        return Outline(False, True)
+        return Outline(False, "", True)
     recorders = _recorders()
     is_sure = recorders and not any(r.may_have_some_in_flight for r in recorders)
     waits = any(recorder.waits for recorder in recorders) or (False if is_sure else None)
-    return Outline(waits, not any(isinstance(r.read, functools.partial) for r in recorders))
+    has_hook = any(isinstance(recorder.read, functools.partial) for recorder in recorders)
+    return Outline(waits, repr([recorder.counts for recorder in recorders]), not has_hook)
 
 
 def state_now(read_without_gil: Callable[[], bytes | None] | None = None) -> Attributes:
@@ -146,12 +157,20 @@ def state_now(read_without_gil: Callable[[], bytes | None] | None = None) -> Att
     The older NCCL backend queries the device for its entries, which may block. So they are read
     only through `read_without_gil`, or through a reader that another backend has put in its place.
     """
-    recorders, dumps = _recorders(), [dict[str, Any]()]
+    recorders = _recorders()
+    merged: dict[str, Any] = {"entries": [], "pg_config": {}}
     for name, read, _ in (r for r in recorders if r.may_have_some_in_flight):
         if name != _OLDER_NCCL or (read_without_gil and not isinstance(read, BuiltinFunctionType)):
-            dumps.insert(0, json.loads(read(True, False)))
-        elif dump := read_without_gil and read_without_gil():
-            dumps.insert(0, json.loads(dump))
+            dump = json.loads(read(True, False))
+        elif text := read_without_gil and read_without_gil():
+            dump = json.loads(text)
         else:
             return {}
-    return state(max(dumps, key=lambda dump: len(in_flight(dump)))) if recorders else {}
+        # One group may have gloo beside another backend, and each then counts its calls apart.
+        suffix = "/gloo" if name == _GLOO and process_group.backend_names() - {"gloo"} else ""
+        for entry in dump.get("entries", ()):
+            entry["process_group"][0] += suffix
+            merged["entries"].append(entry)
+        merged["pg_config"] |= {group + suffix: c for group, c in dump["pg_config"].items()}
+    merged["entries"].sort(key=lambda entry: entry["time_created_ns"])
+    return state(merged) if recorders else {}

@@ -13,6 +13,7 @@ from torch_otel_exporters.records import Attributes
 
 from .. import safety
 from .._torch import accelerator, flight_recorder
+from .._torch.flight_recorder import Outline
 from ..core.services import Adapter, Services
 from ..core.steps.open_work import OpenWork
 
@@ -26,8 +27,10 @@ class StallNotes(Adapter):
     def install(self, services: Services) -> None:
         self._services = services
         self._progress, self._since, self._due = -1, 0.0, 0.0
-        self._asked_at = -1  # the progress at which the recorder's entries were last asked for
-        self._entries: dict[int, Attributes] = {}  # by that progress
+        self._outline: Outline | None = None
+        # The recorder's entries hold only for the progress and the outline that they were read at.
+        self._asked_at: object = None
+        self._entries: dict[object, Attributes] = {}
         self._reader: threading.Thread | None = None
 
     def tick(self, is_once_a_second: bool) -> None:
@@ -36,26 +39,29 @@ class StallNotes(Adapter):
             return
         status, now = open_work.status(), time.monotonic()
         if status.progress != self._progress:
-            self._progress, self._since = status.progress, now
+            self._progress, self._since, self._outline = status.progress, now, None
             self._due = max(_STACKS_AFTER, 2 * status.typical / 1e9)
         quiet = now - self._since
-        if quiet >= self._due and (steps.open or status.is_rank):
-            self._due = min(quiet * 1.5, quiet + 30)
-            self._leave_note(open_work)
+        if (quiet >= self._due or self._outline) and (steps.open or status.is_rank):
+            earlier, self._outline = self._outline, safety.shielded(flight_recorder.outline)()
+            if quiet >= self._due or earlier != self._outline:
+                self._due = min(quiet * 1.5, quiet + 30)
+                self._leave_note(open_work)
             if status.is_rank and status.pause != "compile" and quiet >= _COLLECTIVES_AFTER:
                 self._ask_for_entries()
 
     def _ask_for_entries(self) -> None:
         """On a thread of its own, since the device may not answer for as long as the hang lasts."""
-        if self._asked_at != self._progress and not (self._reader and self._reader.is_alive()):
-            self._asked_at = self._progress
+        moment = self._progress, self._outline
+        if self._asked_at != moment and not (self._reader and self._reader.is_alive()):
+            self._asked_at = moment
             with job_signals.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
                 self._reader = safety.start_thread("torch-otel-collectives", self._read_entries)
 
     def _read_entries(self) -> None:
-        progress = self._asked_at
-        self._entries = {progress: flight_recorder.state_now(self._dump_without_gil)}
-        if progress == self._progress:
+        moment = self._asked_at
+        self._entries = {moment: flight_recorder.state_now(self._dump_without_gil)}
+        if moment == (self._progress, self._outline):
             self._due = 0.0
 
     def _dump_without_gil(self) -> bytes | None:
@@ -77,12 +83,14 @@ class StallNotes(Adapter):
             for thread, top in sys._current_frames().items()
             if thread in wanted
         }
-        outline = safety.shielded(flight_recorder.outline)()
+        outline = self._outline
         note = {
             "progress": self._progress,
-            "collectives": self._entries.get(self._progress, {}),
+            "collectives": self._entries.get((self._progress, outline), {}),
+            "sees_ranges": self._services.recorders.tap is not None,
             "has_graphs": self._services.device.has_captured,
-            **(outline._asdict() if outline else {}),
+            "waits": outline and outline.waits,
+            "records_batches": not outline or outline.records_batches,
         }
         if not open_work.leave_note(json.dumps({**note, "stacks": stacks}).encode()):
             open_work.leave_note(json.dumps(note).encode())

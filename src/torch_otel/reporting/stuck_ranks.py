@@ -173,7 +173,7 @@ def _by_stacks(ranks: list[Stuck], unsure: list[Stuck]) -> Verdict:
 
     sharing = collections.Counter(map(place, ranks))
     odd = [stuck for stuck in unsure if sharing[place(stuck)] == 1 and stuck.activity]
-    if len(odd) == 1:
+    if len(odd) == 1 and odd[0].stack:
         return Verdict({odd[0]: None}, [], "stack")
     counts = {
         stuck.row.get(schema.COLLECTIVE_COUNT, 0): stuck

@@ -29,6 +29,7 @@ class _Note(msgspec.Struct):
     waits: bool | None = None  # this and the next are as in `flight_recorder.Outline`
     records_batches: bool = True
     has_graphs: bool = False
+    sees_ranges: bool = False
     stacks: Stacks = {}
 
 
@@ -89,7 +90,7 @@ class Stalls:
         stream = {schema.STALL_STREAM: self._status.stream} if is_of_note else {}
         return {schema.STALL_ACTIVITY: activity, **stream, **note.collectives}
 
-    def gauges(self, is_in_a_step: bool) -> Points:
+    def gauges(self, is_in_a_step: bool, world_size: int) -> Points:
         """What the alerts need to tell the rank that is stuck from those that wait for it."""
         if not self.activity:
             return {}
@@ -98,6 +99,7 @@ class Stalls:
         points: Points = {(schema.STALLED, ((schema.STALL_ACTIVITY, activity),)): 1}
         if not self._status.is_rank:
             return points
+        points[schema.STALLED_RANKS, ()] = world_size
         points[schema.STALLED_STACK, ()] = digest(self._frames)
         last, _ = self._open_work.ranges()
         if last and not collective_calls.is_point_to_point(last.name):
@@ -142,6 +144,8 @@ class Stalls:
         last, _ = self._open_work.ranges()
         if last and is_waiting_collective(last.name) and not (stream or note.has_graphs):
             return "other"
+        if last is None and note.sees_ranges:  # it has never called a collective
+            return "other"
         # A replayed graph leaves no record, and neither does a library's own kind of collective.
         has_gone_quiet = last and self._status.steps_begun > self._steps_at_collective + 2
         is_in_a_batch = last and collective_calls.is_point_to_point(last.name)
@@ -150,9 +154,10 @@ class Stalls:
         ):
             return "other"
         site = site_of(tuple(reversed(self._frames)), False)
-        if stream == "idle" and not (site and site.waits_for_device):  # for another stream
-            return "other"
-        return "device" if stream == "busy" else "unclear"
+        is_in_a_sync = site and (site.waits_for_device or site.call.endswith((".to", ".cuda")))
+        if stream == "idle":
+            return "unclear" if is_in_a_sync else "other"  # a sync may be for another stream
+        return "device" if stream == "busy" or is_in_a_sync else "unclear"
 
     def _waits_for_work(self, operations: list[Any]) -> bool:
         """As the ranks of a sharded server do between requests, which one of them hands out."""

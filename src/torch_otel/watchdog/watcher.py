@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from typing import Any
 
 from torch_otel_exporters.courier.batcher import JobFacts, Observations
 from torch_otel_exporters.records import Attributes, LogRecord, Points, SpanRecord
@@ -39,7 +40,7 @@ class JobWatcher:
         self._trace_between_steps = int.from_bytes(os.urandom(16), "big")
         self._samples = SampleObserver(pid, self._open_work)
         self._memory = MemoryObserver(pid, self._open_work)
-        self._gpu = GpuHealth()
+        self._gpu, self._resource = GpuHealth(), dict[str, Any]()
 
     def hear(self, logs: list[LogRecord]) -> None:
         for record in logs:
@@ -51,6 +52,7 @@ class JobWatcher:
 
     def observations(self, held: list[SpanRecord], job: JobFacts, at_once: bool) -> Observations:
         completed, logs, points = self._samples.observations(held, job, at_once)
+        self._resource = job.resource
         logs += self._gpu.observations(job)
         if job.fatal_signal == "SIGKILL" and self._memory.has_new_kills():
             self._open_work.show_fate(Fate.MUST_END_IN_ORDER)  # even if it has taken no step
@@ -163,9 +165,8 @@ class JobWatcher:
                 logs.append(_still_running(span, age, now))
         self._next_report = due
         long_compiles = sum(_is(span, schema.COMPILE) for span in spans if span.span_id in due)
-        return logs, self._changed_gauges(
-            long_compiles, stalls.gauges(bool(steps)) if spans else {}
-        )
+        of_stall = stalls.gauges(bool(steps), self._resource.get(schema.WORLD_SIZE, 0))
+        return logs, self._changed_gauges(long_compiles, of_stall if spans else {})
 
     def _changed_gauges(self, long_compiles: int, of_stall: Points) -> Points:
         gauges = dict.fromkeys(self._gauges, 0) | {(schema.COMPILES_ACTIVE, ()): long_compiles}

@@ -21,5 +21,5 @@ else:
         torch.cuda.set_sync_debug_mode("error")
     with torch_otel.step(number), torch_otel.span("work", {"loss": loss, "all": [loss]}):
         pass
-    print(json.dumps(before == accelerator.counts()))
+    print(json.dumps(not before or before["syncs"] == accelerator.counts()["syncs"]))
 assert torch_otel.flush(60)

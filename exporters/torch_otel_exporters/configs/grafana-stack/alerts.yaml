@@ -216,11 +216,10 @@ groups:
           (torch:stalled:elsewhere and on (torch_run_id) count by (torch_run_id) (torch:stalled:elsewhere) == 1
             or (torch:stalled:collectives < on (torch_run_id) group_left () max by (torch_run_id) (torch:stalled:collectives)
               and on (torch_run_id) count by (torch_run_id) (torch:stalled) == 2))
-          and on (torch_run_id) count by (torch_run_id) (torch:stalled) > 1
+          and ignoring (stack) torch:stalled:stack
           and on (torch_run_id) torch:stalled{torch_stall_activity=~"other|unclear|collective|device"}
           unless on (torch_run_id) (torch:stalled:culprit or torch:stalled:explained
-            or count by (torch_run_id) (torch:stalled)
-              < count by (torch_run_id) (max by (torch_run_id, torch_distributed_rank) (torch_step_duration_seconds_count)))
+            or count by (torch_run_id) (torch:stalled) < max by (torch_run_id) (torch_stall_world_size))
 
       - alert: TorchRankHangs
         expr: torch:stalled:culprit or torch:stalled:odd_one
