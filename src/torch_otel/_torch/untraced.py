@@ -36,11 +36,14 @@ def is_tracing() -> bool:
         keys = native._TorchDispatchModeKey
         if any(native._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY)):
             return True
-    return bool(native._is_tracing() or (_fx._is_fx_tracing_flag and _is_inside_fx_tracer()))
+    if hasattr(_fx, "_get_is_fx_tracing"):  # from 2.15 each thread has a flag of its own
+        return bool(native._is_tracing() or _fx._get_is_fx_tracing())
+    is_set = getattr(_fx, "_is_fx_tracing_flag", False)
+    return bool(native._is_tracing() or (is_set and _is_inside_fx_tracer()))
 
 
 def _is_inside_fx_tracer() -> bool:
-    """FX's flag is true in every thread while any of them traces (2.8 to 2.16)."""
+    """FX's flag is true in every thread while any of them traces (2.8 to 2.14)."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not (frame.f_code.co_name == "trace" and frame.f_globals is vars(_fx)):
         frame = frame.f_back

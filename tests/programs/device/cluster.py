@@ -218,4 +218,10 @@ for rank in range(job.ranks):
             os._exit(1)
         os._exit(0)
     children.append(pid)
-sys.exit(max(bool(os.waitpid(pid, 0)[1]) for pid in children))
+while children:
+    pid, status = os.wait()
+    children.remove(pid)
+    if status:  # its peers would wait for it for good
+        for pid in children:
+            os.kill(pid, 9)
+        sys.exit(1)
