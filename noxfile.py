@@ -101,7 +101,7 @@ def between(session: nox.Session, torch: str) -> None:
 
 
 @nox.session(**CONDA)
-@nox.parametrize("python,torch", [("3.11", "2.11.0"), ("3.12", "2.15.0"), ("3.14", "2.16.0")])
+@nox.parametrize("python,torch", [("3.11", "2.11.0"), ("3.11", "2.15.0"), ("3.14", "2.16.0")])
 def newest(session: nox.Session, torch: str) -> None:
     """The newest torch and Python, 2.15 and 2.11. These are CUDA builds of several gigabytes."""
     install(session, f"torch=={torch}", "transformers")

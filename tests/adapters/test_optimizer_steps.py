@@ -26,7 +26,8 @@ def test_optimizer_steps_mark_the_steps(record):
     torch_otel.uninstrument()
     found = record.spans
     assert found.named("torch.step").values("torch.step.number") == [0, 1, 2]
-    assert found.one("torch.compile").parent == found[0].id and not found.orphans()
+    assert found.one("torch.compile").parent == found.named("torch.step")[0].id
+    assert not found.orphans()
     assert found.tree(lambda span: span.trace == found[-1].trace).splitlines() == [
         "torch.step",
         "  enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__",

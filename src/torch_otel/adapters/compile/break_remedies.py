@@ -30,7 +30,7 @@ _KINDS: list[tuple[str, str, Setting | Remedy | None]] = [
     (r"(?s)Dynamic shape operator.*?`aten\.(\w+)", "", Setting(settings.OUTPUT_SHAPES, "True")),
     (r"RNN, GRU, or LSTM", "a recurrent module", Setting(settings.RECURRENT, "True")),
     (r"Data-dependent branching", "a condition on a tensor", _CHECK_OUTSIDE),
-    (r"trace the builtin `(time\.(?:time|perf_counter|monotonic)\w*)", "", _READ_OUTSIDE),
+    (r"(?:the builtin|breaks on) `(time\.(?:time|perf_counter|monotonic)\w*)", "", _READ_OUTSIDE),
     (r"(?:the (?:Python )?builtin|builtin operator|the function) `([\w.]*\w)", "", None),
 ]
 

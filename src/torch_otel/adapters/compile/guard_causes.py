@@ -219,6 +219,8 @@ def _classify(guard: str, lookup: Lookup) -> Cause:
     if source and is_of_a_function and ("__code__" in source or " == " not in guard):
         return _of_an_object(_FUNCTION_PARTS.sub("", source), "<function", lookup)
     if found := re.match(r"___check_obj_id\((.+?), \d+\)(.*)", guard):
+        if found[1].endswith(".__code__"):  # of a method, which is reached through its class (2.16)
+            return _of_an_object(found[1].removesuffix(".__code__"), "<function", lookup)
         return _of_an_object(found[1], found[2], lookup)
     if found := re.match(
         r"___check_type_id\((.+?), \d+\)(?:, type=<\w+ '(?:.*\.)?(.+?)'>)?", guard
