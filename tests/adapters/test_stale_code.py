@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_otel
-from support.models import GUARDS_METHODS, Block, Net, compiled
+from support.models import GUARDS_METHODS, GUARDS_OVERRIDES, Block, Net, compiled
 
 X = torch.ones(2, 4)
 both_recorders = pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
@@ -58,7 +58,7 @@ def test_an_override_added_to_a_subclass_is_stale(record):
     model(X)
     Special.activate = lambda self, x: x
     model(X)
-    assert stale_targets(record) == ["Special.activate"] * (not GUARDS_METHODS)
+    assert stale_targets(record) == ["Special.activate"] * (not GUARDS_OVERRIDES)
 
 
 @both_recorders

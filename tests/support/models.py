@@ -3,7 +3,8 @@ import torch
 # Since 2.13 a frame with no cache entries makes no lookup.
 FIRST_COMPILE_LOOKS_UP = torch.__version__ < (2, 13)
 # Torch 2.16 guards the methods that it inlines, and marks pre-graph bytecode only under a profiler.
-GUARDS_METHODS = MARKS_ONLY_FOR_PROFILERS = torch.__version__ >= (2, 16)
+GUARDS_METHODS = torch.__version__ >= (2, 16)
+GUARDS_OVERRIDES = MARKS_ONLY_FOR_PROFILERS = torch.__version__ >= (2, 15)
 
 
 def compiled(function=None, **options):

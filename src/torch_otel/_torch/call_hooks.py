@@ -34,7 +34,7 @@ def has_compiled() -> bool:
 
 
 def _always_mark_pregraph(is_profiler_enabled: bool, utils_module: Any) -> None:
-    # Dynamo copies this bytecode into each entry. Torch 2.16's own marks only under a profiler.
+    # Dynamo copies this bytecode into each entry. From 2.15, torch's marks only under a profiler.
     cm = None
     if utils_module:
         cm = utils_module.record_pregraph_bytecode_enter()  # noqa: F841

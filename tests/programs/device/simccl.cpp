@@ -132,6 +132,13 @@ struct Work : c10d::Work {
   virtual bool hasFutureResult() const { return true; }  // which torch asks from 2.16
 };
 
+// hooks/FlightRecorderHook.cpp, onPost(): nccl2 answers a call in a batch with a work that has no
+// result, and the hook retires its entry at once.
+struct PartOfABatch : c10d::Work {
+  bool wait(std::chrono::milliseconds) override { return true; }
+  bool isCompleted() override { return true; }
+};
+
 class Group : public c10d::Backend {
  public:
   Group(int rank, int size, const std::string& name, const std::string& ranks)
@@ -205,7 +212,7 @@ class Group : public c10d::Backend {
     if (batch_) {  // pointToPoint(): a call in a batch has an entry with no event, never retired
       batch_->push_back(meeting);
       add_entry(title, tensors, true);
-      return nullptr;
+      return is_like_nccl2 ? Result(c10::make_intrusive<PartOfABatch>()) : Result();
     }
     ++p2p_number_;
     return enqueue(title, tensors, true, true, [=] { return std::vector{meeting}; });
