@@ -2,8 +2,9 @@
 
     uvicorn --app-dir examples --factory serving:create_app --host 127.0.0.1
     curl "127.0.0.1:8000/threaded?rows=13"
+    torch-otel report
 
-Each compile and compiled call lands under the request that paid for it.
+Each request is a step, and each compile and compiled call lands under the request that paid for it.
 """
 
 from collections.abc import Awaitable, Callable
@@ -29,6 +30,8 @@ def create_app() -> FastAPI:
     # Any processor works. This one also sends to OTEL_EXPORTER_OTLP_ENDPOINT if that is set.
     provider.add_span_processor(CourierSpanProcessor(output_dir="torch-otel-runs"))
     torch_otel.instrument(tracer_provider=provider)
+    score(torch.ones(16, 8))  # once for each shape that you expect
+    torch_otel.mark_warm()
     tracer = provider.get_tracer("scorer")
     app = FastAPI()
 

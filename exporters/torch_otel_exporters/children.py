@@ -15,7 +15,7 @@ from .job_signals import exists, reraise_if_from_handler, suppress, with_signals
 STOP_SIGNALS = frozenset(
     {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 )
-STATE, PARENT, START_TIME, EXIT_CODE = 3, 4, 22, 52  # for `stat_field`
+STATE, PARENT, FLAGS, START_TIME, EXIT_CODE = 3, 4, 9, 22, 52  # for `stat_field`
 WAKE_SIGNAL = signal.SIGURG  # ignored by default, so it is safe before a handler is set
 # A child starts with every signal blocked, and keeps blocked only those that would end it.
 # Its path is set first, or a file in the working folder could hide a standard module.

@@ -125,7 +125,7 @@ class CourierClient:
             if taken and not self._send(Kind.POINTS, records.pack_points(taken)):
                 records.add_points(self._unsent, taken)
 
-    def keep_in_run_folder(self, logs: Sequence[LogRecord], at_once: bool = False) -> None:
+    def keep_records(self, logs: Sequence[LogRecord], at_once: bool = False) -> None:
         send = self._send_and_wake if at_once else self._send
         for record in logs:
             if not send(Kind.FOLDER_LOGS, [tuple(record)], ROUTINE_LIMIT):

@@ -64,7 +64,7 @@ class CourierSpanProcessor(SpanProcessor):
         if not endpoints and output_dir is None:
             raise ValueError("give endpoint= or output_dir=, or set OTEL_EXPORTER_OTLP_ENDPOINT")
         run = folders.new_run_id()
-        config = settings.CourierConfig(
+        self.config = config = settings.CourierConfig(
             endpoints,
             None if output_dir is None else os.path.abspath(os.path.join(output_dir, run)),
             folders.new_spool_folder(os.fspath(spool_dir) if spool_dir else None, run),
@@ -73,6 +73,13 @@ class CourierSpanProcessor(SpanProcessor):
         self._courier = CourierClient(config, {})
         self._resource: object = None
         self._failed = False
+        self._left_scope: str | None = None
+
+    def leave_to_another_courier(self, scope: str | None, run_folder: str | None = None) -> None:
+        """Skip the spans of one scope, and put ours into the same run folder. None undoes it."""
+        self._left_scope = scope
+        if run_folder and self.config.run_folder:
+            self._courier.rename_run("", run_folder)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if record := self._record(span):
@@ -90,6 +97,8 @@ class CourierSpanProcessor(SpanProcessor):
 
     def _record(self, span: ReadableSpan) -> SpanRecord | None:
         if span.context is None or not span.context.trace_flags.sampled:
+            return None
+        if span.instrumentation_scope and span.instrumentation_scope.name == self._left_scope:
             return None
         try:
             if span.resource is not self._resource:

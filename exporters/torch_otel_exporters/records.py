@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -145,6 +146,11 @@ def unpack_points(packed: list[Any]) -> Points:
 def add_points(totals: Points, points: Points) -> None:
     for (instrument, labels), value in points.items():
         add_point(totals, instrument, labels, value)
+
+
+def random_id(size: int) -> int:
+    """Of 8 bytes for a span, and 16 for a trace."""
+    return int.from_bytes(os.urandom(size), "big")
 
 
 def drop_labels(reason: str, signal: str) -> Labels:

@@ -56,6 +56,10 @@ class CourierConfig(NamedTuple):
     run_folder_bytes: int = OUTPUT_MB * MEGABYTE
     exit_timeout: float = EXIT_TIMEOUT
     metric_interval: float = 60.0
+    # What an app's own providers send is not sent again, though a run folder still gets it.
+    app_sends_spans: bool = False
+    app_sends_metrics: bool = False
+    listener: str | None = None  # a class, as "module:name"; see the `Listener` protocol
 
 
 class CourierSetup(NamedTuple):
@@ -82,9 +86,13 @@ class CourierSetup(NamedTuple):
         return cls(CourierConfig(endpoints, **config), **fields)
 
 
-def _parse_headers(text: str) -> tuple[tuple[str, str], ...]:
+def is_header(name: str, value: str) -> bool:
+    return bool(_HEADER_NAME.fullmatch(name)) and value.isascii() and value.isprintable()
+
+
+def parse_headers(text: str) -> tuple[tuple[str, str], ...]:
     pairs = parse_pairs(text)
-    if not all(_HEADER_NAME.fullmatch(k) and v.isascii() and v.isprintable() for k, v in pairs):
+    if not all(is_header(*pair) for pair in pairs):
         raise ValueError("must hold valid HTTP header names and values")
     return tuple((key.lower(), value) for key, value in pairs)
 
@@ -141,7 +149,7 @@ def _resolve(
         wants_deltas=signal == METRICS and temporality in ("delta", "lowmemory"),
         url=url,
         protocol=protocol,
-        headers=setting("HEADERS", _parse_headers, ()),
+        headers=setting("HEADERS", parse_headers, ()),
         # Milliseconds, as the specification says; the stock Python exporters read seconds.
         timeout=setting("TIMEOUT", parse_positive, 10_000.0) / 1000,
         compression=setting("COMPRESSION", parse_choice("none", "gzip", "deflate"), "none"),

@@ -43,7 +43,7 @@ STEP = _add("torch.step", "span", "One training step or request. In a job with s
 OUTSIDE_STEPS = _add("torch.outside_steps", "span", "Work that began as an automatic step, but that no optimizer step ended. Also a process that died between steps.")
 STEP_NUMBER = _add("torch.step.number", "int", "The step's number. Also on a compile that happened in the step.")
 STEP_EPOCH = _add("torch.step.epoch", "int", "How often step numbers have started again in this run.")
-STEP_SOURCE = _add("torch.step.source", "string", "`explicit`, `optimizer` or `profiler`.")
+STEP_SOURCE = _add("torch.step.source", "string", "`explicit`, `optimizer`, `request` (a server span of an app's provider) or `profiler`.")
 STEP_TYPICAL = _add("torch.step.typical_duration", "double", "Median seconds of this rank's latest steps, sampled or not.")
 STEP_SLOW = _add("torch.step.slow", "bool", "The step took 1.5 times the typical time, and at least 5 ms more. A step with more tokens than usual is allowed as much more time.")
 STEP_DETAIL = _add("torch.step.has_detail", "bool", "False if the budget left out the step's calls and ranges. The metrics still count them.")
@@ -52,10 +52,11 @@ STEP_LOCATION = _add("torch.step.location", "string", "On a slow step: `file:lin
 STEP_CALL = _add("torch.step.library_call", "string", "With it: the library call beneath that line.")
 STEP_THREAD = _add("torch.step.thread", "int", "On a slow step: Python's id of its thread, unless that is the main one.")
 STEP_TOKENS = _add("torch.step.tokens", "int", "The step's size, as given to `step(tokens=)`.")
+STEP_ROUTE = _add("torch.step.route", "string", "The name of the server span that the step lies in, or an `http.route` that you have set on the step.")
 STEP_TIME = "torch.step.time"
 CATEGORIES = {
     "compile": "in compiles",
-    "compile_wait": "waiting for another thread's compile",
+    "compile_wait": "waiting for a compile that another thread or task ran",
     "input": "waiting for a DataLoader",
     "checkpoint": "in `torch.save` and distributed checkpoints",
     "gc": "in Python's garbage collector",
@@ -116,9 +117,13 @@ STEPS_ON_DEVICE = {name: _add(f"torch.steps.device.{name}", "int[]", f"As `{key}
 STEPS_REASONS = _add("torch.steps.slow_reasons", "string[]", "Empty for a step that was not slow.")
 STEPS_TOKENS = _add("torch.steps.tokens", "int[]", "As `torch.step.tokens`.")
 STEPS_THREADS = _add("torch.steps.threads", "int[]", "As `torch.step.thread`, with 0 for the main thread.")
+STEPS_ROUTES = _add("torch.steps.routes", "string[]", "As `torch.step.route`.")
 STEPS_SKIPPED = _add("torch.steps.skipped", "int[]", "How many short, ordinary steps were left out of the lists just before each.")
 STEPS_SKIPPED_TIME = _add("torch.steps.skipped_time", "int[]", "The sum of their durations.")
 STEPS_TRAIN = _add("torch.steps.training", "bool", "The process has made an optimizer, so the time between its steps is not idle.")
+ROUTES = _add("torch.routes.names", "string[]", "On a log record that counts every step with a route by its duration: the route of each count.")
+ROUTE_BUCKETS = _add("torch.routes.buckets", "int[]", "With it: k, for durations of about 1.02 to the power of k nanoseconds.")
+ROUTE_COUNTS = _add("torch.routes.counts", "int[]", "With it: the counts.")
 
 _section("Stack samples and memory, in run folders")
 SAMPLES = _add("torch.samples", "string", "On a log record: a few seconds of one thread's stack samples, as JSON. They name files, lines and functions, and hold no value.")
@@ -131,7 +136,7 @@ MEMORY_LEFT = _add("torch.memory.left", "int", "With it: the bytes of those that
 MEMORY_KILLS = _add("torch.memory.kills", "int", "With it: how many processes of its cgroup the kernel has killed for memory since the last such record.")
 
 _section("Hangs")
-STACK = _add("code.stacktrace", "string", "On the record of a step that runs long, and on its span if it never ends: its thread's Python stack, without values.")
+STACK = _add("code.stacktrace", "string", "On the record of a step that runs long, and on its span if it never ends: its thread's Python stack, innermost frame first, without values.")
 STACK_SOURCE = _add("torch.stall.stack_source", "string", "`py-spy`; or `in-process` or `none`, and why.")
 STALL_LOCATION = _add("torch.stall.location", "string", "`file:line` of the innermost frame in the user's own code.")
 STALL_ACTIVITY = _add("torch.stall.activity", "string", "What a rank that makes no progress is in: `collective`, `compile`, `checkpoint`, `profiler`, `input` or `other`; `device` if it waits for its device, which may be in a collective that has no record; `unclear` if nothing shows whether it waits for a peer; `busy` if it runs operators or computes; and `idle` if it waits to be given a request. A last record says `over`.")
@@ -141,6 +146,28 @@ FLIGHT_RECORD = _add("torch.flight_recorder", "span", "One rank's imported dump,
 IN_FLIGHT = _add("torch.collective.in_flight", "string[]", "From torch's flight recorder, oldest first: `group#number operation sizes`. A send or a receive has no number.")
 PASSED = _add("torch.collective.passed", "string[]", "With it: `group#number` of the last collective that the rank finished in each group.")
 GROUPS = _add("torch.collective.groups", "string[]", "With it: `group=ranks` for groups of up to 64.")
+
+STALL = _add("torch.stall", "span", "A stall of 5 s or more, from its start until now, with the attributes above. It is a child of its step, and is sent again as the stall goes on. Its status is ERROR unless the rank is only known to have waited for its peers for under a minute.")
+STUCK_FOR = _add("torch.stuck_request.duration", "double", "On a log record and a `torch.stall` span: the seconds so far of one request that is stuck while its process is not.")
+
+_section("Findings and summaries, for a backend")
+FINDING = _add("torch.finding", "span", "One finding, linked to the step that shows it. A process sends those that it can make by itself, and `report --send` the others.")
+FINDING_PARTS = {
+    "kind": ("string", "As in `report --json`."),
+    "message": ("string", "What happened."),
+    "fix": ("string", "What to change, where that is known."),
+    "rank": ("int", "The rank that it is about, if it is about one."),
+    "location": ("string", "`file:line` in the user's own code."),
+    "seconds": ("double", "The time that it had cost when it was sent."),
+    "id": ("string", "The same whenever this finding is sent. A process sends it again when its cost has grown fourfold."),
+    "trace_id": ("string", "The trace of the linked step, for a backend that shows no links."),
+}
+OF_FINDING = {name: _add(f"{FINDING}.{name}", *declared) for name, declared in FINDING_PARTS.items()}
+SUMMARY = _add("torch.summary", "span", "What `report` needs of one process's last 5 to 60 s, in a packed form. Up to an hour of them share a trace.")
+SUMMARY_PLACE = _add("torch.summary.place", "string", "`writer/number/part/parts`: an id of the courier, the summary's number from 0, and this span's place among those that hold it.")
+SUMMARY_DATA = _add("torch.summary.data", "string", "The packed form, cut into attributes of 2,000 characters whose names end in `.0`, `.1` and so on.")
+RUN = _add("torch.run", "span", "Makes a process's summaries easy to find. It has `torch.run.id`, and its trace id is theirs with the last bit flipped.")
+RUN_LISTED = _add("torch.run.listed", "string", "On it: `yes` for the first ranks, from which runs are listed.")
 
 _section("The GPU's health, if NVIDIA's Python bindings are installed")
 GPU_THROTTLED = _add("torch.gpu.throttled_by", "string[]", "On a log record when it changes, on a stall's records, and on the spans that a death cut short: what holds the GPU's clocks down.")
@@ -355,6 +382,8 @@ COMPILE_TIME = _metric("torch.compile.time", "counter", "s", "Time in root compi
 COMPILE_WAIT_TIME = _metric("torch.compile_wait.time", "counter", "s", "Time spent waiting for other threads' compiles.")
 SKIPPED_CALLS = _metric("torch.skipped_function.calls", "counter", "{call}", "Eager calls of functions that Dynamo skips for good.", FUNCTION)
 COMPILES_ACTIVE = _metric("torch.compile.active", "gauge", "{compile}", "Compiles that have been running for more than 3 s. Sent by the courier as it changes.")
+WARM = _metric("torch.compile.warm", "gauge", "{process}", "1 once `mark_warm()` has been called, and 0 from the first compile until then.")
+COMPILES_LEFT = _metric(HEADROOM, "gauge", "{compile}", "Further compiles of a function that torch will allow. Only detail ranks send it.", FUNCTION)
 CACHE_LOOKUPS = _metric("torch.compile.cache.lookups", "counter", "{lookup}", "Lookups in compile caches.", CACHE_NAME, CACHE_RESULT)
 GRAPH_BREAKS = _metric("torch.graph_break.count", "counter", "{break}", "Graph breaks met while compiling.")
 STALE_FINDS = _metric("torch.compile.stale.count", "counter", "{change}", "Changes that compiled code missed.")
@@ -372,6 +401,7 @@ STARTUP_SECONDS = _metric("torch.startup.time", "gauge", "s", "The time before t
 BETWEEN_STEPS = _metric("torch.between_steps.time", "counter", "s", "Time between one `step()` and the next by category, with `unknown` for the rest.", "category")
 SLOW_STEPS = _metric("torch.step.slow.count", "counter", "{step}", "Slow steps, exported or not.", "reason")
 STALLED = _metric("torch.stall.active", "gauge", "{stall}", "1 while the process makes no progress. Outside a step, `other` is `between_steps` and `unclear` is `unclear_between_steps`. Sent by the courier as it changes.", STALL_ACTIVITY)
+STUCK_REQUESTS = _metric("torch.stuck_request.active", "gauge", "{request}", "Requests that are stuck while their process is not.")
 STALLED_RANKS = _metric("torch.stall.world_size", "gauge", "{rank}", "During a stall: the number of ranks, so that an alert can tell whether all have stopped.")
 STALLED_STACK = _metric("torch.stall.stack", "gauge", "{digest}", "During a stall: a number that is equal on ranks with the same stack. It is 0 if that is not known.")
 STALLED_AFTER = _metric("torch.stall.collectives", "gauge", "{collective}", "During a stall: how many collectives the rank has enqueued. It is 0 if the last was a send or a receive.")
@@ -383,6 +413,7 @@ MEMORY_AVAILABLE = _metric(MEMORY_LEFT, "gauge", "By", "The part of that which i
 MEMORY_KILLED = _metric(MEMORY_KILLS, "counter", "{process}", "Processes of its cgroup that the kernel has killed for memory. Sent by the courier.")
 MEMORY_ALLOCATED = _metric("torch.cuda.memory.allocated", "gauge", "By", "Memory in tensors, once an accelerator is in use.", DEVICE)
 MEMORY_RESERVED = _metric("torch.cuda.memory.reserved", "gauge", "By", "Memory that the caching allocator holds.", DEVICE)
+MISSING = _metric("torch_otel.missing", "gauge", "{feature}", "1 for each thing that this process cannot measure: `collectives`, `device_time`, `lookup_time` and `ranges` without our C++ extension, and `lines` where stacks cannot be sampled.", "feature")
 ERRORS = _metric("torch_otel.errors", "counter", "{error}", "Exceptions caught in torch-otel's own code.", WHERE)
 DROPPED = records.DROPPED_INSTRUMENT
 METRICS[DROPPED] = (records.DROP_REASON, records.DROP_SIGNAL)
@@ -404,5 +435,7 @@ QUOTING = PRIVATE | {
 HAND_OUT_WORK = ("broadcast", "scatter", "recv", "recvAnySource")
 MAIN_THREAD, WORKER = 0, -1  # see `SAMPLES_OF`
 UNKNOWN_FUNCTION = "unknown"
+ROUTE_BUCKET_RATIO = 1.02
+LEAST_HANG = 5.0  # seconds
 
 ON_SPANS = (RUN_ID, RANK, WORLD_SIZE)  # where an app's provider has a resource of its own

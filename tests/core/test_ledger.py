@@ -168,9 +168,10 @@ def test_without_the_tap_the_missing_categories_are_named(record, jobs):
         save(SlowToPickle(), "saved")
     step = record.spans.one("torch.step")
     missing = step["torch.step.missing_categories"]
-    assert missing == ["input", "collective", "gc", "cpu_contention"]
-    assert step["torch.step.time.checkpoint"] >= DELAY and step.get("torch.step.time.gc") is None
-    assert "collective, cpu_contention, gc, input" in jobs.cli("report", jobs.runs).stdout
+    assert missing == ["collective"] and step.get("torch.step.time.collective") is None
+    assert step["torch.step.time.checkpoint"] >= DELAY
+    assert "counted as work: collective." in jobs.cli("report", jobs.runs).stdout
+    assert record.total("torch_otel.missing") == 4
 
 
 def test_a_failed_save_raises_as_before_and_ends_its_pause(record):

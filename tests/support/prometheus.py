@@ -8,7 +8,9 @@ from . import spans
 from .jobs import ROOT
 
 STACK = ROOT / "exporters" / "torch_otel_exporters" / "configs" / "grafana-stack"
-PROMOTED = ("torch.run.id", "torch.distributed.rank", "torch.pipeline.stage")
+PROMOTED = re.search(r"attributes: \[(.*)\]", (STACK / "prometheus.yaml").read_text())[1].split(
+    ", "
+)
 
 
 def series(requests, grows=False, keeps_peaks=True):

@@ -3,10 +3,10 @@
 import random
 
 from torch_otel import schema
+from torch_otel.core.stack_text import Frame
 from torch_otel.watchdog.samples.sites import Site
 from torch_otel.watchdog.samples.source_lines import Work
 from torch_otel.watchdog.samples.timeline import Timeline
-from torch_otel.watchdog.stacks import Frame
 from torch_otel_exporters.records import LogRecord
 
 from .simulation import MS, Rank

@@ -1,6 +1,5 @@
 """Turns the frames that the courier reads into batches of spans and running totals."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -95,6 +94,7 @@ class Batcher:
         self._processes = {owner: self._job}
         self._points: Points = {}
         self._watcher_gauges: Points = {}
+        self._measured_by_job: set[object] = set()  # the keys of those points
         self._has_told_open_work = self._has_new_points = self._is_said_to_run = False
         self._if_exit_is_clean: list[SpanRecord] = []
         self._not_yet_spans: list[LogRecord] = []
@@ -108,6 +108,7 @@ class Batcher:
             "started": self._started,
             "clock_offset": self._clock_offset,
             "points": self._points,
+            "measured_by_job": self._measured_by_job,
             "sent_totals": self.writer.sent_totals,
             "tasks": self.tasks.repeatable(),
             "task_was_cut_short": self.tasks.has_printed,
@@ -117,6 +118,7 @@ class Batcher:
     def restore(self, state: dict[str, Any]) -> None:
         self._started, self._clock_offset = state["started"], state["clock_offset"]
         self._points, self._processes = state["points"], state["processes"]
+        self._measured_by_job = state["measured_by_job"]
         self._job, self.writer.sent_totals = self._processes[self._owner], state["sent_totals"]
         for command in state["tasks"]:
             self.tasks.add(command)
@@ -151,11 +153,15 @@ class Batcher:
             # Spans still in the batch gain what was learnt late, such as the rank.
             process.resource = payload
         elif kind == Kind.POINTS:
-            records.add_points(self._points, records.unpack_points(payload))
+            points = records.unpack_points(payload)
+            records.add_points(self._points, points)
+            self._measured_by_job.update(key for key in points if key[0].name != records.DROPPED)
             self._has_new_points = True
         elif kind == Kind.FOLDER_LOGS:
             logs = list(map(LogRecord._make, payload))
-            self.writer.keep_logs(self._resource(process), logs)
+            is_for_all = any(record.is_warning for record in logs)
+            put = self.writer.put_logs if is_for_all else self.writer.keep_logs
+            put(self._resource(process), logs)
             if self._watcher and process is self._job:
                 self._watcher.hear(logs)
         elif kind == Kind.RUN_FOLDER:
@@ -191,7 +197,10 @@ class Batcher:
     def ship_points(self) -> None:
         """Send the totals. Call `state` first, which adds the latest losses to them."""
         if points := self._points | self._watcher_gauges:
-            self.writer.put_points(self._resource(self._job), points, self._started)
+            unsent = None
+            if self.writer.config.app_sends_metrics:
+                unsent = {k: value for k, value in points.items() if k not in self._measured_by_job}
+            self.writer.put_points(self._resource(self._job), points, self._started, unsent)
         self._has_new_points = False
 
     def keep_latest_points(self) -> None:
@@ -271,17 +280,22 @@ class Batcher:
                 spans = self._watcher.left_behind(spans)
             process.open = {}
             cause = {SIGNAL: signal} if signal and pid == self._owner else {}
-            process.important += [s if s.end else _interrupted(s, when, cause) for s in spans]
+            spans = [span if span.end else _interrupted(span, when, cause) for span in spans]
+            process.important += spans
+            if self.writer.config.app_sends_spans:  # its provider never saw these end
+                self.writer.send_spans(self._resource(process), spans)
         self.ship_spans()
         for pid in set(pids) - {self._owner}:
-            del self._processes[pid]
+            resource = self._processes.pop(pid).resource
+            if resource and self.writer.listener:
+                self.writer.listener.forget(resource)
 
     def _resource(self, process: _Process) -> Attributes:
         return process.resource or self._job.resource or {}
 
 
 def _as_span(record: LogRecord) -> SpanRecord:
-    ids = record.trace_id, int.from_bytes(os.urandom(8), "big"), record.span_id
+    ids = record.trace_id, records.random_id(8), record.span_id
     return SpanRecord(*ids, STILL_OPEN, record.time, record.time, record.attributes)
 
 

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from .. import journal
 from ..children import EXIT_CODE, STOP_SIGNALS, WAKE_SIGNAL, Detached, stat_field
@@ -20,7 +21,7 @@ from . import abandoned_spools
 from .batcher import Batcher
 from .checkpoint import Checkpoint, CheckpointFile
 from .spool import Batch
-from .writer import Writer
+from .writer import Occasion, Writer
 
 _POLL_INTERVAL, _POLL_DURING_FLUSH = 0.05, 0.005
 _SHIP_INTERVAL = 0.5
@@ -156,6 +157,7 @@ class Loop:
         self._batcher.keep_latest_points()
         if end - self._offset < 1 << 16:
             self._batcher.inspect()
+        self._writer.let_listener_report(Occasion.ROUTINE)
 
     def _answer_flushes(self) -> None:
         sender = self._writer.sender
@@ -163,6 +165,7 @@ class Loop:
             self._flush_wanted = False
             self._batcher.take_observations(at_once=True)
             self._ship_with_points()
+            self._writer.let_listener_report(Occasion.FLUSH)
             self._writer.show_alive(True)
             self._flushes.append((self._offset, set(sender.spool.waiting() if sender else ())))
             del self._flushes[:-16]
@@ -202,6 +205,7 @@ class Loop:
                 time.sleep(0.01)
             if self._batcher.is_full() or not self._batcher.tasks:
                 self._batcher.ship_spans()
+        self._writer.let_listener_report(Occasion.END)
         # Leave time to say where the rest is before the job stops waiting.
         deadline = self._journal.header[journal.DEADLINE] / 1e9 or began + patience
         deadline -= min(0.4, patience / 3)
@@ -250,6 +254,11 @@ def _continue_when_job_ends() -> None:
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def _class_named(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
 def main() -> None:
     """The arguments are the descriptor of the setup, and the job's pid."""
     # A scheduler signals every process of a job, but the courier must outlast the others.
@@ -270,9 +279,10 @@ def main() -> None:
     with contextlib.suppress(AttributeError, OSError):
         pidfd = os.pidfd_open(job)
     if setup.watcher:
-        module, _, name = setup.watcher.partition(":")
-        watcher = getattr(importlib.import_module(module), name)(setup.watcher_descriptor, job)
+        watcher = _class_named(setup.watcher)(setup.watcher_descriptor, job)
     writer = Writer(setup.config, file_prefix=setup.file_prefix)
+    if setup.config.listener:
+        writer.listener = _class_named(setup.config.listener)(writer.send_spans)
     if writer.sender:
         abandoned_spools.prune(setup.config.spool_folder, setup.config.spool_bytes, writer.tell)
     batcher = Batcher(writer, job, setup.resource, watcher)

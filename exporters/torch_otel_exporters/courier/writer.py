@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import shlex
 import sys
 import threading
 import time
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .. import records
 from ..descriptors import file_size_limit
@@ -24,6 +25,29 @@ if TYPE_CHECKING:
 _SPANS_PER_REQUEST = 1000
 
 
+class Occasion(enum.Enum):
+    """Why a listener is asked to report."""
+
+    ROUTINE = enum.auto()
+    FLUSH = enum.auto()
+    END = enum.auto()
+
+
+class Listener(Protocol):
+    """Hears all that a run folder would get, and sends spans of its own with `send_spans`."""
+
+    def add_spans(self, resource: Attributes, spans: Sequence[SpanRecord]) -> None: ...
+
+    def add_logs(self, resource: Attributes, logs: Sequence[LogRecord]) -> None: ...
+
+    def set_totals(self, resource: Attributes, points: Points, start: int) -> None: ...
+
+    def report(self, occasion: Occasion) -> None: ...
+
+    def forget(self, resource: Attributes) -> None:
+        """A worker with a resource of its own has ended."""
+
+
 class Writer:
     """The way out for finished records, in the courier and on the command line.
 
@@ -37,6 +61,8 @@ class Writer:
         self.losses = 0
         self._missed_totals = 0
         self.sender: Sender | None = None
+        self.listener: Listener | None = None
+        self.config = config
         self.sent_totals: deltas.Sent | None = None  # for an endpoint that wants deltas
         if METRICS in config.endpoints and config.endpoints[METRICS].wants_deltas:
             self.sent_totals = {}
@@ -87,6 +113,8 @@ class Writer:
     def put_spans(
         self, resource: Attributes, spans: Sequence[SpanRecord], important: bool = False
     ) -> None:
+        if self.listener and spans:
+            self.listener.add_spans(resource, spans)
         for first in range(0, len(spans), _SPANS_PER_REQUEST):
             self._put_some_spans(resource, spans[first : first + _SPANS_PER_REQUEST], important)
 
@@ -98,7 +126,7 @@ class Writer:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if self._files:
                 line = otlp_json.dumps(otlp_json.spans_request(resource, spans))
-            if self.sender and self.sender.wants(TRACES):
+            if self.sender and self.sender.wants(TRACES) and not self.config.app_sends_spans:
                 body = self._proto.encode_spans(resource, spans)
             is_encoded = True
         # Halving finds a span that cannot be encoded, and makes requests that fit in a file.
@@ -115,10 +143,13 @@ class Writer:
 
     def send_spans(self, resource: Attributes, spans: Sequence[SpanRecord]) -> None:
         """For the endpoint alone."""
-        if self.sender and spans:
-            self.sender.spool.put(
-                TRACES, self._proto.encode_spans(resource, spans), len(spans), True
-            )
+        if self.sender and self.sender.wants(TRACES) and spans:
+            body = self._proto.encode_spans(resource, spans)
+            self.sender.spool.put(TRACES, body, len(spans), True)
+
+    def let_listener_report(self, occasion: Occasion) -> None:
+        if self.listener:
+            self.listener.report(occasion)
 
     def move_run_folder(self, folder: str) -> None:
         if self._files:
@@ -130,29 +161,53 @@ class Writer:
             self._files.show_alive(is_alive)
 
     def put_logs(self, resource: Attributes, logs: Sequence[LogRecord]) -> None:
+        if self.listener:
+            self.listener.add_logs(resource, logs)
         self.put_json(LOGS, otlp_json.logs_request(resource, logs))
 
     def keep_logs(
         self, resource: Attributes, logs: Sequence[LogRecord], important: bool = False
     ) -> None:
-        """For the run folder alone."""
+        """They are not sent as log records."""
+        if self.listener:
+            self.listener.add_logs(resource, logs)
         if self._files:
             line = otlp_json.dumps(otlp_json.logs_request(resource, logs))
             self._files.write(LOGS, line, len(logs), important)
 
-    def put_points(self, resource: Attributes, points: Points, start: int) -> None:
-        self.put_json(METRICS, otlp_json.metrics_request(resource, points, start, time.time_ns()))
+    def put_points(
+        self, resource: Attributes, points: Points, start: int, unsent: Points | None = None
+    ) -> None:
+        """If the app has sent some of them itself, `unsent` are the others."""
+        if self.listener:
+            self.listener.set_totals(resource, points, start)
+        request = otlp_json.metrics_request(resource, points, start, time.time_ns())
+        self._keep_json(METRICS, request)
+        if unsent is None:
+            self._send_json(METRICS, request)
+        elif unsent:
+            self._send_json(
+                METRICS, otlp_json.metrics_request(resource, unsent, start, time.time_ns())
+            )
 
     def keep_latest_points(self, resource: Attributes, points: Points, start: int) -> None:
-        """For the run folder alone, in place of the last such."""
+        """They are not sent as metrics, and in the run folder they replace the last such."""
+        if self.listener:
+            self.listener.set_totals(resource, points, start)
         if self._files:
             request = otlp_json.metrics_request(resource, points, start, time.time_ns())
             self._files.replace_latest(otlp_json.dumps(request))
 
     def put_json(self, signal: str, request: dict[str, Any]) -> None:
+        self._keep_json(signal, request)
+        self._send_json(signal, request)
+
+    def _keep_json(self, signal: str, request: dict[str, Any]) -> None:
         if self._files:
             line = otlp_json.dumps(request)
             self._files.write(signal, line, line.count(b'"severityNumber"'), False)
+
+    def _send_json(self, signal: str, request: dict[str, Any]) -> None:
         if self.sender and self.sender.wants(signal):
             if signal == METRICS and self.sent_totals is not None:
                 deltas.to_deltas(request, self.sent_totals)

@@ -23,13 +23,13 @@ def _value(value: Any) -> dict[str, Any]:
     return {"arrayValue": {"values": [_value(item) for item in value]}}
 
 
-def _pairs(attributes: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
+def pairs(attributes: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
     return [{"key": key, "value": _value(value)} for key, value in attributes]
 
 
 def _link(link: Link) -> dict[str, Any]:
     ids = {"traceId": f"{link.trace_id:032x}", "spanId": f"{link.span_id:016x}"}
-    rest = {"traceState": link.trace_state, "attributes": _pairs((link.attributes or {}).items())}
+    rest = {"traceState": link.trace_state, "attributes": pairs((link.attributes or {}).items())}
     return {**ids, **{key: value for key, value in rest.items() if value}}
 
 
@@ -39,7 +39,7 @@ def scope(name: str = SCOPE, version: str = records.VERSION) -> dict[str, str]:
 
 def _request(signal: str, resource: Attributes, scopes: list[dict[str, Any]]) -> dict[str, Any]:
     versioned = {**resource, records.FORMAT_ATTRIBUTE: records.FORMAT_VERSION}
-    group = {"resource": {"attributes": _pairs(versioned.items())}, f"scope{signal}": scopes}
+    group = {"resource": {"attributes": pairs(versioned.items())}, f"scope{signal}": scopes}
     return {f"resource{signal}": [group]}
 
 
@@ -53,7 +53,7 @@ def spans_request(resource: Attributes, spans: Sequence[SpanRecord]) -> dict[str
             last_trace, trace_text = span.trace_id, f"{span.trace_id:032x}"
         attributes = encoded.get(id(span.attributes))
         if attributes is None:
-            attributes = msgspec.Raw(dumps(_pairs(span.attributes.items())))
+            attributes = msgspec.Raw(dumps(pairs(span.attributes.items())))
             encoded[id(span.attributes)] = attributes
         item: dict[str, Any] = {
             "traceId": trace_text,
@@ -69,7 +69,7 @@ def spans_request(resource: Attributes, spans: Sequence[SpanRecord]) -> dict[str
             item["parentSpanId"] = f"{span.parent_id:016x}"
         if span.events:
             item["events"] = [
-                {"name": name, "timeUnixNano": str(time), "attributes": _pairs(details.items())}
+                {"name": name, "timeUnixNano": str(time), "attributes": pairs(details.items())}
                 for name, time, details in span.events
             ]
         if span.links:
@@ -94,7 +94,7 @@ def logs_request(resource: Attributes, logs: Sequence[LogRecord]) -> dict[str, A
             "severityNumber": _WARN if record.is_warning else _INFO,
             "severityText": "WARN" if record.is_warning else "INFO",
             "body": _value(record.body),
-            "attributes": _pairs(record.attributes.items()),
+            "attributes": pairs(record.attributes.items()),
         }
         if record.trace_id:
             item.update(traceId=f"{record.trace_id:032x}", spanId=f"{record.span_id:016x}")
@@ -106,7 +106,7 @@ def metrics_request(resource: Attributes, points: Points, start: int, now: int) 
     by_instrument: dict[Instrument, list[dict[str, Any]]] = {}
     for (instrument, labels), value in points.items():
         point: dict[str, Any] = {
-            "attributes": _pairs(labels),
+            "attributes": pairs(labels),
             "startTimeUnixNano": str(start),
             "timeUnixNano": str(now),
         }

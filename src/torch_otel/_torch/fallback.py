@@ -28,6 +28,7 @@ from typing import Any, NamedTuple
 from .. import safety
 from . import profiler, untraced
 from .assumptions import class_attribute
+from .fallback_readings import Readings
 from .patches import Patches
 from .recorder import (
     BUCKETS,
@@ -130,12 +131,13 @@ class _Step:
     calls: list[Call] = field(default_factory=list)
     folds: dict[int, Fold] = field(default_factory=dict)
     has_first_call: bool = False
+    times: StepTimes = field(default_factory=StepTimes)
 
 
 class PythonRecorder:
     """A `Recorder`. It sees no lookup times, no ranges, and no operators of other threads."""
 
-    _last_calls = 0
+    _last_times = StepTimes()
 
     def __init__(self, wiring: Wiring, entry_id: Callable[[CodeType], str]) -> None:
         import torch
@@ -156,7 +158,8 @@ class PythonRecorder:
         self._loose: collections.deque[Call] = collections.deque(maxlen=MAX_LOOSE)
         self._threads: dict[_Thread, weakref.ref[Any]] = {}
         self._local, self._lock = _Local(self._threads), threading.RLock()
-        self._is_reading = False
+        self._is_reading, self._readings = False, Readings()
+        self.on_collection = self._readings.on_collection
         # Python fetches each special method through its property, and then calls what that gave.
         note_death = property(operator.attrgetter("local.note_death"))
         self._token_type: Any = type(
@@ -375,6 +378,8 @@ class PythonRecorder:
     def open_step(self, token: int, automatic: bool, thread: int, *_: int) -> bool:
         if token not in self._steps:
             self._steps[token] = _Step()
+        with self._lock:
+            self._readings.open_step(token, thread)
         if automatic:
             self._automatic = {thread: token}
         return False
@@ -389,25 +394,38 @@ class PythonRecorder:
     def leave_step(self, token: int, end: int) -> bool:
         self._read_all_logs()
         if step := self._steps.pop(token, None):
+            with self._lock:
+                step.times = self._readings.leave_step(token)
             self._left[token] = step
         return bool(step and step.has_first_call)
 
     def close_step(self, token: int, wanted: bool, clock_offset: int) -> StepEvents | None:
         step = self._left.pop(token, None)
-        self._last_calls = (
-            len(step.calls) + sum(f.number for f in step.folds.values()) if step else 0
-        )
+        if step:
+            calls = len(step.calls) + sum(fold.number for fold in step.folds.values())
+            self._last_times = step.times._replace(calls=calls)
+        else:
+            self._last_times = StepTimes()
         if step is None or not (wanted or step.has_first_call):
             return None
-        calls = [_shifted(call, clock_offset) for call in step.calls]
+        shifted = [_shifted(call, clock_offset) for call in step.calls]
         folds = [
             fold._replace(start=fold.start + clock_offset, end=fold.end + clock_offset)
             for fold in step.folds.values()
         ]
-        return StepEvents(calls, [], folds, step.has_first_call)
+        return StepEvents(shifted, [], folds, step.has_first_call)
 
     def take_times(self) -> StepTimes | None:
-        return StepTimes(calls=self._last_calls)
+        return self._last_times
+
+    def begin_pause(self, token: int) -> None:
+        with self._lock:
+            self._readings.set_paused(token, True)
+
+    def end_pause(self, token: int, elapsed: int) -> int:
+        with self._lock:
+            self._readings.set_paused(token, False)
+        return elapsed
 
     def defer_step_end(self) -> bool:
         thread = self._read_own_log()
@@ -435,6 +453,7 @@ class PythonRecorder:
 
     def forget_events(self) -> None:
         self._lock, self._is_reading = threading.RLock(), False
+        self._readings.forget()
         self._steps.clear()
         self._left.clear()
         self._loose.clear()

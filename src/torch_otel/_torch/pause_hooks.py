@@ -42,6 +42,15 @@ def install(patches: Patches, begin: Begin, end: End) -> None:
         surround("profiler", profile, "export_chrome_trace", "key_averages", "events")
 
 
+def watch_fetches(patches: Patches, begin: Callable[[], Any], end: End) -> None:
+    """The tap needs no such wrapper, since it sees the range that torch opens for each fetch."""
+    import torch
+
+    with patches.feature("DataLoader time"):
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        patches.surround(iterator, "__next__", lambda *_: begin(), end)
+
+
 def watch_workers(patches: Patches, started: Callable[[list[int]], object]) -> None:
     """Tell the pids of the worker processes that a DataLoader starts."""
     import torch

@@ -14,10 +14,10 @@ FIRST_CALLS = 10  # of each region; they are always exported
 PER_STEP = 100  # calls, and ranges; any more are only added up
 MAX_LOOSE = 4096  # calls outside steps that wait to become spans
 # Reading the scheduler's totals takes two system calls, which steps shorter than this share.
-_USAGE_INTERVAL_NS = 2_000_000
+USAGE_INTERVAL_NS = 2_000_000
 # One collective or wait for each millisecond of a step keeps the cost of their marks under 1% of it.
 _TIME_FOR_A_COLLECTIVE_NS = 1_000_000
-TAP_LIMITS = (FIRST_CALLS, PER_STEP, MAX_LOOSE, _USAGE_INTERVAL_NS, _TIME_FOR_A_COLLECTIVE_NS)
+TAP_LIMITS = (FIRST_CALLS, PER_STEP, MAX_LOOSE, USAGE_INTERVAL_NS, _TIME_FOR_A_COLLECTIVE_NS)
 # These two mirror native/state.h.
 BUCKETS = 19
 NO_LOOKUP, HIT, EAGER = range(3)
@@ -151,6 +151,8 @@ class Wiring(NamedTuple):
 class Recorder(Protocol):
     """Sees every compiled call and range, and keeps a bounded number until they are asked for."""
 
+    on_collection: Callable[[str, dict[str, int]], object]  # for `gc.callbacks`
+
     # ---- Compiles
 
     def hold_lookup(self) -> None:
@@ -197,6 +199,12 @@ class Recorder(Protocol):
     def take_times(self) -> StepTimes | None:
         """Of the step that this thread has just closed. None for most short, uneventful ones."""
 
+    def begin_pause(self, token: int, /) -> None:
+        """Python is timing what the step does from here on, all but its collectives."""
+
+    def end_pause(self, token: int, elapsed: int, /) -> int:
+        """The part of `elapsed` that the recorder has not counted itself."""
+
     def defer_step_end(self) -> bool:
         """True if a region is open here; `on_step_end` is then called when it has ended."""
 
@@ -224,18 +232,10 @@ class Recorder(Protocol):
 class Tap(Recorder, Protocol):
     """What only the recorder in C++ can do, since it alone sees ranges, operators and the device."""
 
-    on_collection: Callable[[str, dict[str, int]], object]  # for `gc.callbacks`
-
     # ---- Steps
 
     def set_open_work(self, memory: Any, /) -> None:
         """Where to show open steps and ranges to the courier, or None."""
-
-    def begin_pause(self, token: int, /) -> None:
-        """Python is timing what the step does from here on, all but its collectives."""
-
-    def end_pause(self, token: int, elapsed: int, /) -> int:
-        """The part of `elapsed` that the tap has not counted itself."""
 
     def add_past_pause(self, token: int, start: int, end: int, /) -> None:
         """Python has timed this stretch, so leave it out of a fetch or a collective around it."""

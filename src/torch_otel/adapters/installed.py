@@ -11,9 +11,11 @@ from .optimizer_steps import OptimizerSteps
 from .pause_sources import PauseSources
 from .pipeline_stages import PipelineStages
 from .profile.adapter import Profiles
+from .request_steps import RequestSteps
 from .stack_access import StackAccess
 from .stale_code import StaleCode
 from .stall_notes import StallNotes
+from .stuck_requests import StuckRequests
 
 # A flush ends the automatic step, which DeviceTime must then wait for, and Calls count.
 # Lifetime looks at the automatic step before a crash ends it.
@@ -21,6 +23,7 @@ ADAPTERS: list[type[Adapter]] = [
     Profiles,
     Lifetime,
     OptimizerSteps,
+    RequestSteps,
     DeviceTime,
     Compiles,
     StaleCode,
@@ -30,5 +33,6 @@ ADAPTERS: list[type[Adapter]] = [
     PipelineStages,
     BusyThread,
     StallNotes,
+    StuckRequests,
     StackAccess,
 ]

@@ -49,4 +49,4 @@ class StackAccess(Adapter):
         if courier := self._output.courier:
             facts = {schema.WORKERS: pids}
             record = LogRecord(clock.now(), "workers have started", facts, is_warning=False)
-            courier.keep_in_run_folder([record], at_once=True)
+            courier.keep_records([record], at_once=True)

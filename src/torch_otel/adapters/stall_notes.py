@@ -1,12 +1,10 @@
 """What only the job can say when it stops making progress: its collectives in flight, and, for
 where the courier may not read its memory, its threads' stacks."""
 
-import itertools
 import json
 import sys
 import threading
 import time
-import traceback
 
 from torch_otel_exporters import job_signals
 from torch_otel_exporters.records import Attributes
@@ -15,10 +13,11 @@ from .. import safety
 from .._torch import accelerator, flight_recorder
 from .._torch.flight_recorder import Outline
 from ..core.services import Adapter, Services
+from ..core.stack_text import is_idle_event_loop, stack_below
 from ..core.steps.open_work import OpenWork
 
 _STACKS_AFTER, _COLLECTIVES_AFTER = 1.5, 3.0  # seconds; the courier tells of a stall at 3 and 6
-_MAX_FRAMES, _MAX_THREADS = 60, 3
+_MAX_THREADS = 3
 
 
 class StallNotes(Adapter):
@@ -75,18 +74,15 @@ class StallNotes(Adapter):
         steps = list(self._services.steps.open.values())[:_MAX_THREADS]
         wanted = {step.thread for step in steps} or {threading.main_thread().ident or 0}
         ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
+        tops = sys._current_frames().items()
         stacks = {
-            ids.get(thread) or 0: [
-                (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
-                for frame, line in itertools.islice(traceback.walk_stack(top), _MAX_FRAMES)
-            ]
-            for thread, top in sys._current_frames().items()
-            if thread in wanted
+            ids.get(thread) or 0: stack_below(top) for thread, top in tops if thread in wanted
         }
         outline = self._outline
         note = {
             "progress": self._progress,
             "collectives": self._entries.get((self._progress, outline), {}),
+            "only_awaits": bool(steps) and all(map(is_idle_event_loop, stacks.values())),
             "sees_ranges": self._services.recorders.tap is not None,
             "has_graphs": self._services.device.has_captured,
             "waits": outline and outline.waits,

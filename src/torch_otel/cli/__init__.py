@@ -25,6 +25,16 @@ def _percent(text: str) -> float:
     return float(text)
 
 
+def _seconds(text: str) -> float:
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    try:
+        if text[-1:] in units:
+            return env.parse_positive(text[:-1]) * units[text[-1]]
+        return env.parse_positive(text)
+    except ValueError:
+        raise ValueError("it must be a time such as 90s, 10m, 6h or 7d") from None
+
+
 class _ShowVersion(argparse.Action):
     """`--version`. It reads the package's metadata, which is slow, only when it is used."""
 
@@ -54,6 +64,17 @@ class _Parser(argparse.ArgumentParser):
 
         self.add_argument(flag, metavar=metavar, type=check, help=help, default=default)
 
+    def add_store(self) -> None:
+        help = "read from Jaeger's or Tempo's query API, such as http://localhost:16686"
+        self.add_argument("--from", dest="store", metavar="URL", help=help)
+        help = "for --from, such as 'Authorization: Bearer ...' (default: TORCH_OTEL_QUERY_HEADERS)"
+        self.add_argument(
+            "--header", action="append", default=[], metavar="'NAME: VALUE'", help=help
+        )
+        self.add_value(
+            "--since", "TIME", _seconds, "how far back to look (default: 7d)", _seconds("7d")
+        )
+
     def add_endpoint(self) -> None:
         self.add_value("--endpoint", "URL", env.parse_url, "default: OTEL_EXPORTER_OTLP_ENDPOINT")
         self.add_argument("--protocol", choices=settings.PROTOCOLS, help="default: http/protobuf")
@@ -75,14 +96,22 @@ def _parser() -> _Parser:
     run.epilog = "Options come from TORCH_OTEL_* and OTEL_* variables."
 
     report = command("report", "say where a run's time went, and what to fix")
-    folder_help = "a run folder, its parent for the newest run, or a file of OTLP JSON"
+    folder_help = "a run folder, its parent for the newest run, or a JSON file of traces"
     report.add_argument("folder", metavar="DIR", nargs="?", type=Path, help=folder_help)
     report.add_switch("--json", "print JSON")
     report.add_value("--html", "FILE", Path, "also write a self-contained page")
+    report.add_store()
+    report.add_argument("--run", metavar="ID", help="with --from; without it, the runs are listed")
+    report.add_switch("--send", "send the findings that the backend lacks to it, as spans")
+    report.add_value("--every", "TIME", _seconds, "with --send: repeat until the run has ended")
+    report.add_endpoint()
 
     diff = command("diff", "compare two runs; exit 1 on a regression")
-    diff.add_argument("before", metavar="BEFORE", type=Path)
-    diff.add_argument("after", metavar="AFTER", type=Path)
+    for name in ("before", "after"):
+        diff.add_argument(
+            name, metavar=name.upper(), help="a folder or file; with --from, a run's id"
+        )
+    diff.add_store()
     diff.add_switch("--json", "print JSON")
     for name, default in Thresholds._field_defaults.items():
         flag, allow = f"--{name.replace('_', '-')}", "growth to allow"

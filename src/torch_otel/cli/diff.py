@@ -4,20 +4,18 @@ import argparse
 import json
 
 from ..reporting import diff, summary, text
-from ..reporting.run_folder import read_run
-from .common import complain, reading
+from . import runs
+from .common import complain
 
 
 def main(arguments: argparse.Namespace) -> int:
-    runs = []
-    for folder in (arguments.before, arguments.after):
-        with reading(folder):
-            runs.append(read_run(folder))
-        for warning in (*runs[-1].warnings, *summary.short_figures(runs[-1]), *runs[-1].remarks):
+    both = [runs.read(arguments, name) for name in (arguments.before, arguments.after)]
+    for run in both:
+        for warning in (*run.warnings, *summary.short_figures(run), *run.remarks):
             complain(warning)
     limits = diff.Thresholds(*(getattr(arguments, name) for name in diff.Thresholds._fields))
-    (changes, shifts), keys = diff.compare(runs[0], runs[1], limits), diff.changed_keys(*runs)
-    verdict = diff.whether_compiling_pays(runs[0], runs[1], limits)
+    (changes, shifts), keys = diff.compare(both[0], both[1], limits), diff.changed_keys(*both)
+    verdict = diff.whether_compiling_pays(both[0], both[1], limits)
     if arguments.json:
         changed, rekeyed = [c._asdict() for c in changes], [k._asdict() for k in keys]
         in_steps = [shift._asdict() for shift in shifts]

@@ -20,6 +20,7 @@ from .._torch.tap_build import TapBuild, TapUnavailable
 from ..core import active
 from ..core.output import output_plan
 from ..core.output.options import Options
+from ..core.recorder_manager import WITHOUT_THE_TAP
 from . import device_checks
 from .common import FAIL, NOTE, OK, Check, CommandError, configure
 
@@ -35,7 +36,7 @@ def _check_tap() -> Check:
     except (TapUnavailable, OSError) as error:
         return (
             NOTE,
-            f"native tap (our C++ extension): {error}; the Python fallback is used, without lookup times",
+            f"native tap (our C++ extension): {error}. {WITHOUT_THE_TAP}",
         )
     return OK, f"native tap (our C++ extension): {build.library}"
 

@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import contextlib
 import json
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch_otel_exporters import folders
@@ -21,10 +23,30 @@ _SPOOL_AHEAD = 16 << 20  # bytes that may wait for the endpoint before reading p
 _Delivered = collections.Counter[str]  # items, by signal
 
 
-def main(arguments: argparse.Namespace) -> int:
+def endpoints_to_send_to(arguments: argparse.Namespace) -> tuple[str | None, dict[str, Endpoint]]:
+    """With the folder that the user has chosen for spools, if any."""
     options, endpoints, _ = configure(arguments)
     if TRACES not in endpoints:
         raise CommandError("say where to send: --endpoint URL, or OTEL_EXPORTER_OTLP_ENDPOINT")
+    return options.spool_dir, endpoints
+
+
+@contextlib.contextmanager
+def scratch_writer(endpoints: dict[str, Endpoint], spool_dir: str | None) -> Iterator[Writer]:
+    """For data that can be made again, so nothing is left in its spool."""
+    scratch = folders.new_spool_folder(spool_dir, "send")
+    writer = Writer(CourierConfig(endpoints, None, scratch, sys.maxsize))
+    assert writer.sender is not None
+    try:
+        yield writer
+    finally:
+        writer.sender.stop()
+        writer.sender.spool.close()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    spool_dir, endpoints = endpoints_to_send_to(arguments)
     folder: Path = arguments.folder
     if not folder.is_dir():
         raise CommandError(f"{folder}: there is no such folder")
@@ -37,8 +59,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise CommandError(f"{folder}: it holds nothing to send")
         results = [_send_spool(found, endpoints, delivered) for found in spools]
         if files:
-            scratch = folders.new_spool_folder(options.spool_dir, "send")
-            results.append(_send_files(files, endpoints, scratch, delivered))
+            results.append(_send_files(files, endpoints, spool_dir, delivered))
     print(f"Sent {words.count(delivered[TRACES], 'span')} to {endpoints[TRACES].address}")
     return 0 if all(results) else 1
 
@@ -59,16 +80,11 @@ def _send_spool(folder: Path, endpoints: dict[str, Endpoint], delivered: _Delive
 
 
 def _send_files(
-    files: list[Path], endpoints: dict[str, Endpoint], scratch: str, delivered: _Delivered
+    files: list[Path], endpoints: dict[str, Endpoint], spool_dir: str | None, delivered: _Delivered
 ) -> bool:
-    writer = Writer(CourierConfig(endpoints, None, scratch, sys.maxsize))
-    assert writer.sender is not None
-    try:
+    with scratch_writer(endpoints, spool_dir) as writer:
         complete = all(_send_file(file, writer) for file in files) and writer.wait(PATIENCE)
-    finally:
-        writer.sender.stop()
-        writer.sender.spool.close()
-        shutil.rmtree(scratch, ignore_errors=True)
+    assert writer.sender is not None
     delivered.update(writer.sender.delivered)
     if not complete:
         complain("not everything was delivered; the run folder is unchanged")

@@ -27,6 +27,11 @@ class PauseTimer:
     def after_fork(self) -> None:
         self._open = {}
 
+    @property
+    def is_compiling(self) -> bool:
+        """On any thread."""
+        return any(pause.category == "compile" for pause in list(self._open.values()))
+
     def begin(self, category: str) -> Pause | None:
         thread, steps = threading.get_ident(), self._steps
         step = steps.paying()
@@ -38,8 +43,8 @@ class PauseTimer:
         is_training = category == "compile" or (category == "input" and not self._recorders.tap)
         if step and is_training and not step.training_began:
             step.training_began = pause.start
-        if step and (tap := self._recorders.tap):
-            tap.begin_pause(step.token)
+        if step and (recorder := self._recorders.recorder):
+            recorder.begin_pause(step.token)
         self._show()
         return pause
 
@@ -52,8 +57,10 @@ class PauseTimer:
         self._show()
         elapsed = monotonic_ns() - start if elapsed is None else elapsed
         if step and not step.ended:
-            tap = self._recorders.tap
-            step.add_time(category, tap.end_pause(step.token, elapsed) if tap else elapsed)
+            recorder = self._recorders.recorder
+            step.add_time(
+                category, recorder.end_pause(step.token, elapsed) if recorder else elapsed
+            )
         elif step is None and self._steps.count:
             between = self._steps.ledger.between_steps
             between[thread, category] = between.get((thread, category), 0) + elapsed

@@ -17,6 +17,12 @@ from .output.options import Options
 from .tracing import context
 
 _KNOWN_REGIONS = 8192
+NEED_THE_TAP = ("collectives", "device_time", "lookup_time", "ranges")  # see `schema.MISSING`
+WITHOUT_THE_TAP = (
+    "Without it, waits for collectives, device time, cache lookup times and `record_function` "
+    "ranges are not measured, so a straggler is named only for its input or its Python code. "
+    "All else is recorded."
+)
 
 
 class Region(NamedTuple):
@@ -53,6 +59,11 @@ class RecorderManager:
         self._build: TapBuild | None = None
         self._may_wait, self._is_muted = True, False
         self._lock = threading.RLock()
+
+    @property
+    def lacks_the_tap(self) -> bool:
+        """For good, and not only while it is being built."""
+        return self.recorder is not None and self.tap is None and self._build is None
 
     def register(self, region: Region) -> int:
         assert self.recorder is not None
@@ -148,9 +159,8 @@ class RecorderManager:
     def _give_up(self, error: Exception) -> None:
         self._build = None
         safety.say_once(
-            f"our C++ extension is not available ({error}). DataLoader and collective waits, straggler "
-            "detection and lookup times are off; compiles and calls are still recorded. "
-            "Run `torch-otel doctor`"
+            f"our C++ extension is not available ({error}). {WITHOUT_THE_TAP} To have it, install "
+            "g++, or run `torch-otel doctor` in a build stage of your image and copy its cache"
         )
 
     def after_fork(self) -> None:

@@ -16,6 +16,7 @@ from .ignored_termination import IgnoredTermination
 from .output import identity
 from .output.options import Options
 from .output.output import Output
+from .recorder_manager import NEED_THE_TAP
 from .services import Adapter, Services
 from .steps.open_work import Fate
 from .steps.sampling import FIRST_STEPS
@@ -57,9 +58,7 @@ class Session:
             if hasattr(provider := services.output.provider, "__dict__") and hasattr(
                 provider, name
             ):
-                services.patches.observe(
-                    provider, name, lambda *_, **__: services.steps.judge_batch()
-                )
+                services.patches.observe(provider, name, self._before_provider_flushes)
         services.steps.starting.add(self._before_step)
         services.compile_starting.add(self._learn_rank)
         for kind in kinds:
@@ -86,6 +85,10 @@ class Session:
     def adapter(self, kind: type[A]) -> A | None:
         """For the public functions that belong to one adapter. None if its install failed."""
         return next((adapter for adapter in self._adapters if isinstance(adapter, kind)), None)
+
+    def _before_provider_flushes(self, timeout_millis: float = 30_000) -> None:
+        self.services.steps.judge_batch()
+        self.services.output.flush_for_processor(timeout_millis / 1000)
 
     def _leave_on_purpose(self) -> None:
         if open_work := self.services.output.open_work:
@@ -165,9 +168,12 @@ class Session:
         steps, output = self.services.steps, self.services.output
         steps.judge_batch()
         steps.ledger.count()
-        output.keep_in_run_folder(
-            steps.ledger.lists.take(steps.ledger.missing, steps.sampler.typical)
-        )
+        recorders = self.services.recorders
+        if recorders.lacks_the_tap and (steps.count or recorders.last_busy):
+            for feature in NEED_THE_TAP:
+                output.meters.add(schema.MISSING, 1, feature)
+        output.keep_records(steps.ledger.lists.take(steps.ledger.missing, steps.sampler.typical))
+        output.keep_records(steps.judge.take_route_counts())
         if output.open_work:
             output.open_work.show_typical(steps.sampler.typical)
 

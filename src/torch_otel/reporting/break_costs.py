@@ -5,7 +5,7 @@ import itertools
 
 from .. import schema
 from .._torch.frames import split_resume_name
-from ..watchdog.stacks import Frame
+from ..core.stack_text import Frame
 from .run import Process, Row, Run
 from .step_series import MOST_LOOKED_INTO, series_of
 

@@ -4,7 +4,7 @@ import collections
 from typing import Any
 
 from .. import schema
-from . import findings, step_time, summary, wall_time
+from . import findings, routes, step_time, summary, wall_time
 from .findings.common import Finding, users_line
 from .run import Run
 from .slow_groups import evaluation_seconds
@@ -13,6 +13,10 @@ Report = dict[str, Any]
 
 
 def build(run: Run) -> Report:
+    return build_with_findings(run)[0]
+
+
+def build_with_findings(run: Run) -> tuple[Report, list[Finding]]:
     counts, times = collections.Counter[str](), collections.Counter[str]()
     for process in run.processes:
         counts.update(process.profiled_events)
@@ -30,6 +34,7 @@ def build(run: Run) -> Report:
         "wall_seconds": sum(time.values()),
         "time": time,
         "step_time": step_time.step_time(run),
+        "routes": routes.by_route(run),
         "phases": step_time.phases(run, time["work"]),
         "phases_on_device": step_time.are_phases_on_device(run),
         "startup": step_time.startup(run, time["startup"]),
@@ -45,7 +50,7 @@ def build(run: Run) -> Report:
         "gpu_seconds": summary.gpu_seconds(run),
         "complete": not warnings,
         "warnings": [*warnings, *run.remarks, *_not_sampled(run)],
-    }
+    }, found
 
 
 def _time_table(run: Run) -> dict[str, float]:

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from .. import schema
+from ..core.stack_text import Frame
 from ..watchdog.samples import profiles
 from ..watchdog.samples.sites import Site
 from ..watchdog.samples.source_lines import Work
 from ..watchdog.samples.timeline import Profile
-from ..watchdog.stacks import Frame
 from .step_series import Series
 
 _NEIGHBOURING_LINES = 3

@@ -1,12 +1,12 @@
 """The courier's readings of a process's memory, and the growth that they show."""
 
-import functools
 import itertools
 import statistics
 from typing import NamedTuple
 
 from .. import schema
 from ..watchdog.memory import Reading
+from . import caches
 from .run import MemoryRecord, Process
 
 HOLDERS = ("job", "workers", "device")
@@ -29,7 +29,7 @@ def records_of(process: Process) -> list[MemoryRecord]:
     return [record for _, record in sorted(process.memory.items())]
 
 
-@functools.lru_cache(maxsize=16)
+@caches.remember(16)
 def readings_of(process: Process) -> list[Reading]:
     numbers = itertools.chain.from_iterable(record.readings for record in records_of(process))
     return list(map(Reading._make, zip(*[numbers] * len(Reading._fields), strict=False)))

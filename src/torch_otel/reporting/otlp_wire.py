@@ -5,6 +5,8 @@ Attributes stay as raw bytes until `decode_attributes` is called, because most s
 
 from __future__ import annotations
 
+import base64
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -12,11 +14,11 @@ import msgspec
 from torch_otel_exporters.records import Attributes
 
 
-class _Message(msgspec.Struct, rename="camel", gc=False):
+class Message(msgspec.Struct, rename="camel", gc=False):
     """An OTLP message, whose field names are camelCase in JSON."""
 
 
-class _Value(_Message):
+class _Value(Message):
     """An attribute's value. At most one field is set."""
 
     string_value: str | None = None
@@ -35,28 +37,28 @@ class _Value(_Message):
         return self.bool_value if self.string_value is None else self.string_value
 
 
-class _Pair(_Message):
+class _Pair(Message):
     """One attribute."""
 
     key: str
     value: _Value = msgspec.field(default_factory=_Value)
 
 
-class _SpanEvent(_Message):
+class SpanEvent(Message):
     """An event on a span."""
 
     name: str = ""
     attributes: msgspec.Raw = msgspec.Raw()
 
 
-class _Status(_Message):
+class Status(Message):
     """A span's status."""
 
     code: int | str = 0  # protobuf libraries write the name of the code
     message: str = ""
 
 
-class OtlpSpan(_Message):
+class OtlpSpan(Message):
     """A span, with its attributes not yet decoded."""
 
     name: str = ""
@@ -66,11 +68,11 @@ class OtlpSpan(_Message):
     start_time_unix_nano: int = 0
     end_time_unix_nano: int = 0
     attributes: msgspec.Raw = msgspec.Raw()
-    events: tuple[_SpanEvent, ...] = ()
-    status: _Status | None = None
+    events: tuple[SpanEvent, ...] = ()
+    status: Status | None = None
 
 
-class _Point(_Message):
+class _Point(Message):
     """A data point of a sum or of a histogram."""
 
     attributes: msgspec.Raw = msgspec.Raw()
@@ -83,13 +85,13 @@ class _Point(_Message):
     min: float | None = None
 
 
-class _Data(_Message):
+class _Data(Message):
     """The points of a sum or of a histogram."""
 
     data_points: tuple[_Point, ...] = ()
 
 
-class OtlpMetric(_Message):
+class OtlpMetric(Message):
     """A metric. Gauges have neither `sum` nor `histogram`."""
 
     name: str
@@ -97,15 +99,16 @@ class OtlpMetric(_Message):
     histogram: _Data | None = None
 
 
-class OtlpLog(_Message):
+class OtlpLog(Message):
     """A log record."""
 
     time_unix_nano: int = 0
+    trace_id: str = ""
     span_id: str = ""
     attributes: msgspec.Raw = msgspec.Raw()
 
 
-class _ScopeItems(_Message):
+class ScopeItems(Message):
     """The spans, metrics or log records of one instrumentation scope."""
 
     spans: tuple[OtlpSpan, ...] = ()
@@ -113,41 +116,45 @@ class _ScopeItems(_Message):
     log_records: tuple[OtlpLog, ...] = ()
 
 
-class _Resource(_Message):
+class Resource(Message):
     """What describes the process that sent the data."""
 
     attributes: msgspec.Raw = msgspec.Raw()
 
 
-class _ResourceItems(_Message):
+class ResourceItems(Message):
     """The spans, metrics or log records of one resource."""
 
-    resource: _Resource = msgspec.field(default_factory=_Resource)
-    scope_spans: tuple[_ScopeItems, ...] = ()
-    scope_metrics: tuple[_ScopeItems, ...] = ()
-    scope_logs: tuple[_ScopeItems, ...] = ()
-
-
-class OtlpRequest(_Message):
-    """One export request, which is one line of a file."""
-
-    resource_spans: tuple[_ResourceItems, ...] = ()
-    resource_metrics: tuple[_ResourceItems, ...] = ()
-    resource_logs: tuple[_ResourceItems, ...] = ()
+    resource: Resource = msgspec.field(default_factory=Resource)
+    scope_spans: tuple[ScopeItems, ...] = ()
+    scope_metrics: tuple[ScopeItems, ...] = ()
+    scope_logs: tuple[ScopeItems, ...] = ()
+    instrumentation_library_spans: tuple[ScopeItems, ...] = ()  # as Grafana's download has them
 
     @property
-    def groups(self) -> tuple[_ResourceItems, ...]:
+    def spans(self) -> Iterator[OtlpSpan]:
+        scopes = (*self.scope_spans, *self.instrumentation_library_spans)
+        return (span for scope in scopes for span in scope.spans)
+
+
+class OtlpRequest(Message):
+    """One export request, which is one line of a file."""
+
+    resource_spans: tuple[ResourceItems, ...] = ()
+    resource_metrics: tuple[ResourceItems, ...] = ()
+    resource_logs: tuple[ResourceItems, ...] = ()
+
+    @property
+    def groups(self) -> tuple[ResourceItems, ...]:
         return *self.resource_spans, *self.resource_metrics, *self.resource_logs
 
 
-_decode_requests = msgspec.json.Decoder(OtlpRequest | list[OtlpRequest], strict=False).decode
 _decode_pairs = msgspec.json.Decoder(list[_Pair] | None, strict=False).decode
 
 
-def decode_requests(text: str | bytes) -> list[OtlpRequest]:
-    """From one request, or from an array of them."""
-    found: OtlpRequest | list[OtlpRequest] = _decode_requests(text)
-    return found if isinstance(found, list) else [found]
+def hex_id(text: str) -> str:
+    """OTLP writes ids in hexadecimal, but Tempo writes them in Base64, as protobuf libraries do."""
+    return base64.b64decode(text).hex() if text.endswith("=") else text
 
 
 def decode_attributes(raw: msgspec.Raw) -> Attributes:

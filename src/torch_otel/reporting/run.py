@@ -31,6 +31,7 @@ class Row(NamedTuple):
     attributes: Attributes
     events: list[RowEvent]
     error: str | None
+    trace_id: str = ""
 
     @property
     def seconds(self) -> float:
@@ -46,6 +47,21 @@ class Row(NamedTuple):
 
     def events_named(self, name: str) -> list[Attributes]:
         return [event.attributes for event in self.events if event.name == name]
+
+
+class Note(NamedTuple):
+    """One decoded log record, with the ids of the span that it is about."""
+
+    time: int
+    attributes: Attributes
+    span_id: str = ""
+    trace_id: str = ""
+
+    def as_row(self, name: str = "", seconds: float = 0.0) -> Row:
+        start = self.time - round(seconds * 1e9)
+        return Row(
+            name, self.span_id, "", start, self.time, self.attributes, [], None, self.trace_id
+        )
 
 
 class Wait(NamedTuple):
@@ -94,6 +110,8 @@ class StepTime(NamedTuple):
     skipped: int = 0  # see `schema.STEPS_SKIPPED`
     skipped_seconds: float = 0.0
     on_device: tuple[float, ...] = ()  # the seconds in each of `schema.DEVICE_PHASES`
+    route: str = ""
+    span_id: str = ""
     is_only_a_span: bool = False  # so it is among the skipped ones of the next listed step
 
     @property
@@ -151,16 +169,20 @@ class Process:
     missing: set[str] = field(default_factory=set)  # the categories that it could not measure
     stalls: list[Row] = field(default_factory=list)  # the courier's records, in order
     gpu_health: list[Row] = field(default_factory=list)  # the same
+    stuck_requests: list[Row] = field(default_factory=list)  # the job's own records, in order
+    # The number of steps by route and by `schema.ROUTE_BUCKETS`.
+    routes: collections.Counter[tuple[str, int]] = field(default_factory=collections.Counter)
     has_step_lists: bool = False
     trains: bool = False  # see `schema.STEPS_TRAIN`
     # By `schema.SAMPLES_OF`. They are decoded only for the few ranks that are looked into.
-    samples: dict[int, list[str]] = field(default_factory=dict)
+    # Bytes are several of them as a summary packs them.
+    samples: dict[int, list[str | bytes]] = field(default_factory=dict)
     sampling_problem: str = ""
     worker_starts: set[WorkerStart] = field(default_factory=set)
     memory: dict[int, MemoryRecord] = field(default_factory=dict)  # by time
     last_seen: int = 0
     states: set[str] = field(default_factory=set)  # see `schema.PROCESS_STATE`
-    is_alive: bool = False  # known only from a run folder
+    is_alive: bool = False  # known only from a run folder or from summaries
     spans_seen: set[int] = field(default_factory=set)  # only while the run is being read
     open_work: list[Row] = field(default_factory=list)  # the courier's latest word of it
     interrupted: list[Row] = field(default_factory=list)

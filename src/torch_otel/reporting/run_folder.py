@@ -166,8 +166,9 @@ def read_run(path: Path) -> Run:
     root = Path(os.path.commonpath([file.parent for file in files]))
     names = {file: str(file.relative_to(root)) for file in files}
     sources = {name: requests_in(file, problems.append) for file, name in names.items()}
+    being_written = {name for file, name in names.items() if _is_being_written(file)}
     try:
-        run = build_run(sources, root, {n for file, n in names.items() if _is_being_written(file)})
+        run = build_run(sources, root, being_written, int(_last_written(files) * 1e9))
     except BadInput as error:
         raise BadInput(problems[0].removeprefix(f"{path.name}: ")) if problems else error from None
     run.warnings.extend(problems)

@@ -1,7 +1,6 @@
 """Sorts slow steps into groups with one cause each, by their period and by their stack samples."""
 
 import collections
-import functools
 import itertools
 import statistics
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from ..watchdog.samples import profiles
 from ..watchdog.samples.sites import Site
 from ..watchdog.samples.timeline import Profile
-from . import input_waits, lines
+from . import caches, input_waits, lines
 from .lines import Cause
 from .run import Process, Run, StepKey
 from .slow_losses import Blame, Loss, slow_steps
@@ -252,7 +251,7 @@ def _groups(blame: Blame, losses: list[Loss], explainer: _Explainer | None) -> l
     return _merged(list(map(explainer.explained, groups)))
 
 
-@functools.lru_cache(maxsize=2)
+@caches.remember()
 def slow_groups(run: Run) -> list[Group]:
     by_blame = slow_steps(run).losses
     slow = {loss.key for losses in by_blame.values() for loss in losses}

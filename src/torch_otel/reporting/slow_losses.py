@@ -4,14 +4,15 @@ Only durations are compared, never two hosts' clocks.
 """
 
 import collections
-import functools
 import statistics
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import schema
-from . import host_waits
+from . import caches, host_waits
 from .run import Process, Run, StepKey, StepTime, Times
 from .slowdowns import Slowdown, slowdowns
+from .step_series import all_jobs_in
 
 _SLOW_FACTOR, _LEAST_EXCESS = 1.5, 0.005  # as the job judges a step
 _SAMPLE = 200
@@ -37,6 +38,10 @@ class _Usual:
         steps = every[:: len(every) // _SAMPLE + 1]
         steps = [step for step in steps if not step.slow_reason] or steps
         self.seconds = statistics.median_low(step.seconds for step in steps)
+        by_route = collections.defaultdict(list)
+        for step in every if process.routes else ():
+            by_route[step.route].append(step.seconds)
+        self._by_route = {route: statistics.median_low(times) for route, times in by_route.items()}
         self.tokens = statistics.median_low(step.tokens for step in steps)
         self.gap = statistics.median_low(step.gap for step in steps)
         self.times = Times._make(
@@ -58,7 +63,7 @@ class _Usual:
         size = max(1.0, step.tokens / self.tokens) if self.tokens else 1.0
         if self._slowdown:
             return size * (self._slowdown.level_at(key) - self.gap * self.process.trains)
-        return size * (step.typical or self.seconds)
+        return size * (step.typical or self._by_route.get(step.route, self.seconds))
 
     def is_slow(self, key: StepKey, step: StepTime) -> bool:
         """The job does not judge the time before a step, nor know of waits and of a slowdown."""
@@ -154,12 +159,19 @@ def _slow_keys(ranks: list[_Usual]) -> list[StepKey]:
     )
 
 
-@functools.lru_cache(maxsize=2)
+@caches.remember()
 def slow_steps(run: Run) -> SlowSteps:
-    ranks = [
-        _Usual(process, slowdowns(run).get(process)) for process in run.processes if process.steps
-    ]
+    jobs = [[_Usual(p, slowdowns(run).get(p)) for p in job] for job in all_jobs_in(run)]
     losses: dict[Blame, list[Loss]] = collections.defaultdict(list)
+    for ranks in jobs:
+        for blame, loss in _losses_of_job(ranks, run.rank_count):
+            losses[blame].append(loss)
+    waits = ((r.period, r.with_wait, r.seconds) for ranks in jobs for r in ranks if r.period)
+    in_order = {blame: sorted(found, key=lambda loss: loss.key) for blame, found in losses.items()}
+    return SlowSteps(in_order, *next(waits, (0, 0.0, 0.0)))
+
+
+def _losses_of_job(ranks: list[_Usual], rank_count: int) -> Iterator[tuple[Blame, Loss]]:
     explained: dict[StepKey, float] = {}
     for key in _slow_keys(ranks):
         steps = [(rank, step) for rank in ranks if (step := rank.process.steps.get(key))]
@@ -191,7 +203,7 @@ def slow_steps(run: Run) -> SlowSteps:
             if reason == "compile":
                 continue  # compiles have findings of their own
             is_sure = bool(culprits) and _is_sure(reason, culprits, delays)
-            if reason == "unknown" and len(delays) == 1 and run.rank_count > 1:
+            if reason == "unknown" and len(delays) == 1 and rank_count > 1:
                 is_sure = _sees_its_waits(culprits[0].process)
             is_sure = is_sure and not (reach and reason == "unknown")
             named = frozenset(delay.process.rank for delay in culprits if is_sure)
@@ -200,6 +212,4 @@ def slow_steps(run: Run) -> SlowSteps:
             trace_id = next(filter(None, (d.step.trace_id for d in (*culprits, *delays))), "")
             processes = tuple(d.process for d in sorted(culprits, key=lambda delay: -delay.own))
             loss = Loss(key, seconds, trace_id, frozenset(waiting) - named, processes)
-            losses[Blame(reason, named)].append(loss)
-    waits = ((rank.period, rank.with_wait, rank.seconds) for rank in ranks if rank.period)
-    return SlowSteps(dict(losses), *next(waits, (0, 0.0, 0.0)))
+            yield Blame(reason, named), loss

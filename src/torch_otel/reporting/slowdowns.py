@@ -1,7 +1,6 @@
 """Finds the steps from which a job became slower and stayed so."""
 
 import bisect
-import functools
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from ..watchdog.samples import profiles
 from ..watchdog.samples.sites import Site
-from . import input_waits, lines
+from . import caches, input_waits, lines
 from .lines import Cause
 from .run import Process, Run, StepKey
 from .step_series import (
@@ -288,7 +287,7 @@ def _judged(found: Slowdown, early: list[Piece], late: list[Piece]) -> Slowdown 
     return found._replace(ranks=ranks, reason=reason, cause=cause, site=site)
 
 
-@functools.lru_cache(maxsize=2)
+@caches.remember()
 def slowdowns(run: Run) -> dict[Process, Slowdown]:
     """Of each process that takes part in one."""
     found = filter(None, map(_slowdown, jobs_in(run)))

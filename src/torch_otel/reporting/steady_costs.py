@@ -1,6 +1,5 @@
 """What most steps pay for, other than the model's work."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from .. import schema
 from ..watchdog.samples import profiles
 from ..watchdog.samples.sites import Site
 from ..watchdog.samples.source_lines import Work
-from . import input_waits, lines
+from . import caches, input_waits, lines
 from .lines import Cause
 from .run import Process, Run, StepKey
 from .slow_groups import Group, evaluation_steps, slow_groups
@@ -157,7 +156,7 @@ def _counted(process: Process) -> float:
     return sum(total.value for labels, total in totals if labels.get("category") in _CATEGORIES)
 
 
-@functools.lru_cache(maxsize=2)
+@caches.remember()
 def steady_costs(run: Run) -> list[list[SteadyCost]]:
     """Each cause with what it costs on the first ranks, and on those whose counters are highest."""
     causes: dict[object, list[SteadyCost]] = {}

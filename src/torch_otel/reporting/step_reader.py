@@ -1,6 +1,5 @@
 """Fills a process's table of steps, from spans and from the lists in a run folder."""
 
-import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch_otel_exporters.records import Attributes
 
 from .. import schema
+from . import caches
 from .run import NO_TIMES, Process, Row, StepKey, StepTime, Times
 
 _TIME_KEYS = [schema.TIME_IN[name] for name in Times._fields]
-_shared_key = functools.lru_cache(maxsize=1 << 16)(StepKey)  # every rank has the same ones
+_shared_key = caches.remember(1 << 16)(StepKey)  # every rank has the same ones
 
 
-def add_span(process: Process, row: Row, trace_id: str) -> None:
+def add_span(process: Process, row: Row) -> None:
     get = row.attributes.get
     key = _shared_key(process.attempt, get(schema.STEP_EPOCH, 0), get(schema.STEP_NUMBER, -1))
     times = Times._make([float(get(name) or 0.0) for name in _TIME_KEYS])
@@ -31,7 +31,9 @@ def add_span(process: Process, row: Row, trace_id: str) -> None:
         typical,
     )
     more = get(schema.DEVICE_QUEUED, 0.0), get(schema.STEP_TOKENS, 0), get(schema.STEP_THREAD, 0)
-    step, listed = StepTime(*fields, sys.intern(trace_id), *more), process.steps.get(key)
+    route = sys.intern(get(schema.STEP_ROUTE, ""))
+    step = StepTime(*fields, sys.intern(row.trace_id), *more, route=route, span_id=row.id)
+    listed = process.steps.get(key)
     is_listed = listed and not listed.is_only_a_span
     process.steps[key] = (
         _joined(step, listed) if listed and is_listed else step._replace(is_only_a_span=True)
@@ -88,6 +90,7 @@ def add_list(process: Process, lists: Attributes) -> None:
         zip(*(_seconds(lists, key) for key in on_device), strict=False)
         if lists.keys() & on_device
         else itertools.repeat(()),
+        map(sys.intern, lists.get(schema.STEPS_ROUTES, itertools.repeat(""))),
     )
     for number, step in zip(lists[schema.STEPS_NUMBERS], steps, strict=False):
         key = _shared_key(attempt, epoch, number)

@@ -1,6 +1,7 @@
 """Every step of a process in order, with the stack samples that were taken in it."""
 
 import bisect
+import collections
 import functools
 import itertools
 import statistics
@@ -11,7 +12,7 @@ from .. import schema
 from ..watchdog.samples import profiles
 from ..watchdog.samples.timeline import Interval, Profile, Timeline
 from ..watchdog.samples.training_loop import TrainingLoop
-from . import summary
+from . import caches, summary, summary_format
 from .run import Process, Run, StepKey, StepTime
 
 MOST_LOOKED_INTO = 8  # processes, of any number that do the same
@@ -78,6 +79,15 @@ def _by_thread(pieces: Iterable[Piece], of_worker: bool) -> dict[int, list[Inter
     return intervals
 
 
+def _of_main_route(pieces: list[Piece]) -> list[Piece]:
+    """Steps are compared with each other, and a change in the mix of routes is no slowdown."""
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for piece in pieces:
+        seconds[piece.step.route] += piece.net_seconds * piece.steps
+    main = max(seconds, key=seconds.__getitem__)
+    return [piece for piece in pieces if piece.step.route == main]
+
+
 class Series:
     """Get it from `series_of`, which makes each process's only once."""
 
@@ -86,6 +96,8 @@ class Series:
         self.pieces = list(self._pieces())
         # The first step warms up, and so does one that compiles.
         self.warm = [piece for piece in self.pieces[1:] if not piece.step.times.compile]
+        if len({piece.step.route for piece in self.warm}) > 1:
+            self.warm = _of_main_route(self.warm)
         listed = step_total(self.pieces)
         self.has_every_step = (
             process.has_step_lists and listed >= _LEAST_LISTED * summary.step_count(process)
@@ -109,7 +121,8 @@ class Series:
 
     def timeline(self, thread: int) -> Timeline:
         if thread not in self._timelines:
-            self._timelines[thread] = Timeline.loads(self.process.samples.get(thread, ()))
+            stored = self.process.samples.get(thread, ())
+            self._timelines[thread] = Timeline.loads(summary_format.unpack_samples(stored))
         return self._timelines[thread]
 
     def sampled(self, pieces: Iterable[Piece], of_worker: bool = False) -> Profile:
@@ -147,19 +160,24 @@ class Series:
         return float(waited / (seconds_of(pieces) or 1.0))
 
 
-@functools.lru_cache(maxsize=8 * MOST_LOOKED_INTO)
+@caches.remember(8 * MOST_LOOKED_INTO)
 def series_of(process: Process) -> Series:
     return Series(process)
 
 
-def jobs_in(run: Run) -> list[list[Process]]:
+def all_jobs_in(run: Run) -> list[list[Process]]:
     """The ranks of each attempt, which take their steps together, and other processes one by one."""
     jobs = []
     for processes in run.attempts.values():
         stepping = [process for process in processes if process.steps]
         ranks = [process for process in stepping if process.rank is not None]
         jobs += [ranks] if ranks else [[process] for process in stepping]
-    return sorted(jobs, key=lambda job: -len(job[0].steps))[:MOST_LOOKED_INTO]
+    return jobs
+
+
+def jobs_in(run: Run) -> list[list[Process]]:
+    """The few that took the most steps."""
+    return sorted(all_jobs_in(run), key=lambda job: -len(job[0].steps))[:MOST_LOOKED_INTO]
 
 
 def looked_into(run: Run) -> list[Series]:

@@ -1,16 +1,15 @@
 """Who waits for whom, from the courier's records of a live job or from flight recorder dumps."""
 
 import collections
-import functools
 from typing import NamedTuple
 
 from .. import schema
 from ..adapters.calls.ranges import is_waiting_collective
 from ..watchdog import collective_calls
 from ..watchdog.collective_calls import Call
+from . import caches
 from .run import Process, Row
 
-_LEAST_HANG = 5.0  # seconds
 _RECOVERED_FOR = 2 * 10**9
 _EXPLAINED = ("compile", "checkpoint", "profiler", "input", "busy")
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
@@ -84,7 +83,7 @@ def _last_stall(process: Process) -> Row | None:
     return None
 
 
-@functools.lru_cache(maxsize=8)
+@caches.remember(8)
 def stuck_ranks(processes: tuple[Process, ...]) -> list[Stuck]:
     """Of one attempt. Empty unless some rank has been stuck for long enough to call it a hang."""
     found = []
@@ -96,7 +95,7 @@ def stuck_ranks(processes: tuple[Process, ...]) -> list[Stuck]:
     is_serving = any(process.steps for process in processes) and not any(map(failure, processes))
     if is_serving and not any(stuck.has_work for stuck in found):
         found = [stuck for stuck in found if stuck.activity != "idle"]
-    is_long = any(stuck.activity is None or stuck.seconds >= _LEAST_HANG for stuck in found)
+    is_long = any(stuck.activity is None or stuck.seconds >= schema.LEAST_HANG for stuck in found)
     return found if is_long else []
 
 

@@ -1,7 +1,6 @@
 """Where a run's compile time and per-call time went."""
 
 import collections
-import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from torch_otel_exporters import records
 from torch_otel_exporters.records import Attributes
 
 from .. import schema
-from . import words
+from . import caches, words
 from .run import Process, Row, Run, Total
 
 
@@ -72,7 +71,7 @@ class _Functions(dict[str, Function]):
         return self[name]
 
 
-@functools.lru_cache(maxsize=2)  # a diff has two runs
+@caches.remember()
 def functions(run: Run) -> dict[str, Function]:
     """Functions by name, longest compiled first. All callers for a run share one result."""
     found = _Functions()

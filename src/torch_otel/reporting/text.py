@@ -11,7 +11,7 @@ from .diff import Change, KeyChange
 from .findings.fixes import TIME_THE_DEVICE
 from .step_diff import Shift
 
-_MAX_FINDINGS = _MAX_FUNCTIONS = 20
+_MAX_FINDINGS = _MAX_FUNCTIONS = _MAX_ROUTES = 20
 FUNCTION_HEADINGS = (
     "function",
     "compiles",
@@ -24,8 +24,8 @@ FUNCTION_HEADINGS = (
 )
 
 
-def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
-    cells = [[printable(cell)[:60] for cell in row] for row in rows]
+def table(rows: Sequence[Sequence[str]], text_columns: int = 1, widest: int = 60) -> list[str]:
+    cells = [[printable(cell)[:widest] for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  " + "  ".join(
@@ -70,6 +70,13 @@ def step_line(report: Report) -> str:
     if rate := figures.get("tokens_per_second"):
         line += f", {rate:,.0f} tokens a second{' over all ranks' if report['ranks'] > 1 else ''}"
     return line
+
+
+def route_rows(report: Report) -> list[list[str]]:
+    return [["route", "requests", "p50", "p99"]] + [
+        [row["route"], f"{row['steps']:,}", words.duration(row["p50"]), words.duration(row["p99"])]
+        for row in report["routes"][:_MAX_ROUTES]
+    ]
 
 
 def parts_of(report: Report, category: str) -> list[tuple[str, float, float]]:
@@ -131,6 +138,7 @@ def render(report: Report, wrap: bool) -> str:
     width = min(shutil.get_terminal_size().columns, 120) if wrap else None
     lines = [printable(f"Run {report['run_id']}: {headline(report)}"), ""]
     lines += [step_line(report), ""] if report["step_time"] else []
+    lines += [*table(route_rows(report)), ""] if report["routes"] else []
     if rows := list(_time_rows(report)):
         lines += [time_heading(report), *table(rows), *filter(None, [unmeasured(report)]), ""]
     findings = report["findings"]

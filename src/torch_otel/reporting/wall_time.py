@@ -1,12 +1,11 @@
 """The run's wall time by category. Each rank's own clock measures its share, and ranks are averaged."""
 
 import collections
-import functools
 import itertools
 from typing import NamedTuple
 
 from .. import schema
-from . import summary
+from . import caches, summary
 from .run import Process, Run, StepKey, StepTime, Times
 
 CATEGORIES = (*Times._fields, "work", "startup", "restart", "unknown")
@@ -21,7 +20,7 @@ class Redone(NamedTuple):
     known_from: str  # "numbers", "checkpoint", or "" if neither was seen
 
 
-@functools.lru_cache(maxsize=2)
+@caches.remember()
 def redone(run: Run) -> dict[int, Redone]:
     """By attempt. Step numbers tell if the next attempt's go on; else the last checkpoint does."""
     found = {}
@@ -122,7 +121,9 @@ def _of_rank(attempts: list[Process], lost: dict[int, Redone]) -> Seconds:
                 seconds[name] = max(0.0, seconds[name] - time)
         for name, time in _counted(process, schema.BETWEEN_STEPS.name).items():
             seconds[name] += 0.0 if name in ("compile", "unknown") else time
-        seconds["compile"] += _compiling(process, began, reached)
+        elsewhere = _compiling(process, began, reached)
+        seconds["compile"] += elsewhere
+        seconds["compile_wait"] = max(0.0, seconds["compile_wait"] - elsewhere)  # the same seconds
         parts.append(_fitted(seconds, reached - began, "unknown"))
     return {name: sum(part.get(name, 0.0) for part in parts) for name in CATEGORIES}
 
@@ -150,7 +151,7 @@ def _of_processes(processes: list[Process], lost: dict[int, Redone]) -> Seconds:
     return {name: time * scale for name, time in total.items()}
 
 
-@functools.lru_cache(maxsize=2)
+@caches.remember()
 def by_category(run: Run) -> Seconds:
     each = [_of_processes(processes, redone(run)) for processes in summary.by_rank(run).values()]
     return {name: sum(rank[name] for rank in each) / len(each) for name in CATEGORIES}

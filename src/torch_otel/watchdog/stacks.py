@@ -4,22 +4,12 @@ import functools
 import subprocess
 import zlib
 from importlib import metadata
-from typing import NamedTuple
 
 import msgspec
 
-from torch_otel_exporters.records import Attributes
+from ..core.stack_text import Frame
 
-from .. import schema
-from ..user_code import is_users_file
-
-_TIMEOUT, _MAX_FRAMES = 2.0, 60
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
+_TIMEOUT = 2.0
 
 
 Stacks = dict[int, list[Frame]]  # by the system's thread id, innermost frame first
@@ -60,17 +50,6 @@ def read_stacks(pid: int) -> tuple[Stacks, str]:
         thread.os_thread_id or pid: [Frame(f.filename, f.line, f.name) for f in thread.frames]
         for thread in sorted(threads, key=lambda thread: thread.os_thread_id is not None)
     }, ""
-
-
-def stack_attributes(frames: list[Frame]) -> Attributes:
-    lines = (
-        f'  File "{file}", line {line}, in {name}' for file, line, name in frames[:_MAX_FRAMES]
-    )
-    place = next((frame for frame in frames if is_users_file(frame.file)), frames[0])
-    return {
-        schema.STACK: "\n".join(reversed(list(lines))),
-        schema.STALL_LOCATION: f"{place.file}:{place.line}",
-    }
 
 
 def digest(frames: list[Frame]) -> int:

@@ -11,11 +11,12 @@ from torch_otel_exporters.records import Attributes, Points, SpanRecord
 from .. import schema
 from .._torch import stack_marks
 from ..adapters.calls.ranges import WAITING_BACKENDS, is_waiting_collective, range_attributes
+from ..core.stack_text import Frame, stack_attributes
 from ..core.steps.open_work import OpenWork
 from ..core.steps.sampling import Allowance
 from . import collective_calls
 from .samples.sites import site_of
-from .stacks import Frame, Stacks, digest, read_stacks, stack_attributes
+from .stacks import Stacks, digest, read_stacks
 
 _LEAST_STALL, _TYPICAL_STEPS = 3.0, 3
 _SPIES_A_SECOND, _SPIES_AT_ONCE = 1 / 10, 20
@@ -30,6 +31,7 @@ class _Note(msgspec.Struct):
     records_batches: bool = True
     has_graphs: bool = False
     sees_ranges: bool = False
+    only_awaits: bool = False  # the open steps are tasks of an event loop that is idle
     stacks: Stacks = {}
 
 
@@ -74,6 +76,8 @@ class Stalls:
     def news(self, running: list[SpanRecord]) -> Attributes:
         """Empty unless there is a stall, and it is time to tell of it."""
         note, status = self._note(), self._status
+        if note.only_awaits and not (status.is_rank or self.activity):
+            return {}  # the loop's stack says nothing, and the job tells of each stuck request
         activity = self._activity(running, note)
         since = self.moved_at if activity == "busy" else max(self.moved_at, status.busy_at)
         seconds = self._seconds_since(since)

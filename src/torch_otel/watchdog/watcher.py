@@ -1,11 +1,10 @@
 """Runs in the courier, and says what the job is in the middle of."""
 
 import hashlib
-import os
 from typing import Any
 
 from torch_otel_exporters.courier.batcher import JobFacts, Observations
-from torch_otel_exporters.records import Attributes, LogRecord, Points, SpanRecord
+from torch_otel_exporters.records import Attributes, LogRecord, Points, SpanRecord, random_id
 
 from .. import schema
 from ..adapters.calls.ranges import range_attributes
@@ -37,7 +36,7 @@ class JobWatcher:
         self._findings: dict[int, Attributes] = {}  # by span id: its latest stack, and its stall
         self._stalled_steps: set[int] = set()
         self._told_as_open: set[int] = set()
-        self._trace_between_steps = int.from_bytes(os.urandom(16), "big")
+        self._trace_between_steps = random_id(16)
         self._samples = SampleObserver(pid, self._open_work)
         self._memory = MemoryObserver(pid, self._open_work)
         self._gpu, self._resource = GpuHealth(), dict[str, Any]()

@@ -1,23 +1,25 @@
+# Every alert has `service_name`, and one about a process also has `host_name`, for routing.
 # A counter's series begins with its first event, which increase() cannot see, and a gap in the data
 # must not make old events new. So a counter is compared with its last value before ten minutes ago.
 groups:
   - name: torch-otel
     rules:
       - alert: TorchRecompilingAfterWarmup
+        # A first compile has the cause `none`, and counts too.
         expr: |
-          sum by (torch_run_id, torch_distributed_rank, torch_compile_cause) (
-            (torch_compile_count_total{torch_compile_after_warmup="true", torch_compile_cause!="none"}
+          sum by (service_name, host_name, torch_run_id, torch_distributed_rank, torch_compile_cause) (
+            (torch_compile_count_total{torch_compile_after_warmup="true", torch_compile_outcome!="skipped"}
               != last_over_time(torch_compile_count_total[6h] offset 10m))
-            or (torch_compile_count_total{torch_compile_after_warmup="true", torch_compile_cause!="none"}
+            or (torch_compile_count_total{torch_compile_after_warmup="true", torch_compile_outcome!="skipped"}
               unless last_over_time(torch_compile_count_total[6h] offset 10m))
           ) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Run {{ $labels.torch_run_id }} recompiled after warm-up ({{ $labels.torch_compile_cause }})"
+          summary: "Run {{ $labels.torch_run_id }} compiled after warm-up (cause: {{ $labels.torch_compile_cause }})"
 
       - alert: TorchEagerFallback
         expr: |
-          sum by (torch_run_id, code_function_name) (
+          sum by (service_name, host_name, torch_run_id, code_function_name) (
             (torch_cache_lookup_calls_total{torch_cache_lookup_result="eager"}
               != last_over_time(torch_cache_lookup_calls_total[6h] offset 10m))
             or (torch_cache_lookup_calls_total{torch_cache_lookup_result="eager"}
@@ -30,28 +32,34 @@ groups:
       - alert: TorchCompileStuck
         # A compile that finishes moves the count, so a long series of compiles is not stuck.
         expr: |
-          max by (torch_run_id, torch_distributed_rank) (torch_compile_active) > 0
-          unless sum by (torch_run_id, torch_distributed_rank) (increase(torch_compile_count_total[5m])) > 0
+          max by (service_name, host_name, torch_run_id, torch_distributed_rank) (torch_compile_active) > 0
+          unless on (torch_run_id, torch_distributed_rank) increase(torch_compile_count_total[5m]) > 0
         for: 20m
         labels: {severity: critical}
         annotations:
           summary: "A compile in run {{ $labels.torch_run_id }} has been running for 20 minutes"
 
-      - alert: TorchRankDiverges
+      - record: torch:compiles:total
         expr: |
-          sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
-            torch_compile_count_total{torch_compile_kind="forward"})
-          > on (torch_run_id, torch_pipeline_stage) group_left quantile by (torch_run_id, torch_pipeline_stage) (0.5,
-            sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
-              torch_compile_count_total{torch_compile_kind="forward"}))
-        for: 10m
+          sum by (service_name, host_name, torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
+            torch_compile_count_total{torch_compile_kind="forward", torch_distributed_rank!=""})
+
+      - alert: TorchRankDiverges
+        # It is ahead of its peers, and goes on compiling. A single recompile is over too soon.
+        expr: |
+          (torch:compiles:total > on (torch_run_id, torch_pipeline_stage) group_left ()
+            quantile by (torch_run_id, torch_pipeline_stage) (0.5, torch:compiles:total))
+          and on (torch_run_id, torch_distributed_rank) (
+            (torch_compile_count_total != last_over_time(torch_compile_count_total[6h] offset 10m))
+            or (torch_compile_count_total unless last_over_time(torch_compile_count_total[6h] offset 10m)))
+        for: 12m
         labels: {severity: warning}
         annotations:
           summary: "Rank {{ $labels.torch_distributed_rank }} of run {{ $labels.torch_run_id }} compiles more than its peers"
 
       - alert: TorchTelemetryDropped
         expr: |
-          sum by (torch_run_id, reason) (
+          sum by (service_name, host_name, torch_run_id, reason) (
             (torch_otel_dropped_total
               != last_over_time(torch_otel_dropped_total[6h] offset 10m))
             or (torch_otel_dropped_total
@@ -61,20 +69,27 @@ groups:
         annotations:
           summary: "Run {{ $labels.torch_run_id }} is dropping telemetry ({{ $labels.reason }})"
 
+      - alert: TorchRequestStuck
+        expr: max by (service_name, host_name, torch_run_id) (torch_stuck_request_active) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A request to {{ $labels.service_name }} is stuck; its torch.stall span has the stack"
+
   # Every rank's step takes as long, so ranks are compared by their own work, within a pipeline stage.
   - name: torch-otel-ranks
     rules:
       - record: torch:time:rate
         # A rank's time by category, in its steps and between them.
         expr: |
-          sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank, category) (
+          sum by (service_name, host_name, torch_run_id, torch_pipeline_stage, torch_distributed_rank, category) (
             rate(torch_step_time_seconds_total[5m])
             or label_replace(rate(torch_between_steps_time_seconds_total[5m]), "between", "true", "", ""))
 
       - record: torch:steps:rate
         expr: |
-          sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
-            rate(torch_step_duration_seconds_count[5m]) > 0)
+          sum by (service_name, host_name, torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
+            rate(torch_step_duration_seconds_count{torch_distributed_rank!=""}[5m]) > 0)
 
       - record: torch:own_work:seconds_per_step
         expr: |
@@ -85,7 +100,7 @@ groups:
       - record: torch:host_work:seconds_per_step
         # Where waits are not measured, ranks are compared by the time that cannot be a wait.
         expr: |
-          sum by (torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
+          sum by (service_name, host_name, torch_run_id, torch_pipeline_stage, torch_distributed_rank) (
             torch:time:rate{category="input"} or rate(torch_host_work_time_seconds_total[5m]))
           / torch:steps:rate
           unless torch:own_work:seconds_per_step
@@ -108,16 +123,16 @@ groups:
       - record: torch:peers_work:seconds_per_step
         # Of two ranks the faster, so that a straggler is not its own measure.
         expr: |
-          quantile by (torch_run_id, torch_pipeline_stage) (0.5, torch:own_work:seconds_per_step)
-            and count by (torch_run_id, torch_pipeline_stage) (torch:own_work:seconds_per_step) > 2
-          or min by (torch_run_id, torch_pipeline_stage) (torch:own_work:seconds_per_step)
+          quantile by (service_name, torch_run_id, torch_pipeline_stage) (0.5, torch:own_work:seconds_per_step)
+            and count by (service_name, torch_run_id, torch_pipeline_stage) (torch:own_work:seconds_per_step) > 2
+          or min by (service_name, torch_run_id, torch_pipeline_stage) (torch:own_work:seconds_per_step)
 
       - record: torch:slow_rank:ratio
         expr: |
           torch:own_work:seconds_per_step
-            / on (torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step >= 1.1
+            / on (service_name, torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step >= 1.1
           and (torch:own_work:seconds_per_step
-            - on (torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step)
+            - on (service_name, torch_run_id, torch_pipeline_stage) group_left () torch:peers_work:seconds_per_step)
             >= on (torch_run_id) group_left () torch:least_excess:seconds_per_step
           or torch:step:seconds / clamp_min(torch:step:seconds - torch:host_work:lead, 0.003)
           and torch:host_work:lead >= clamp_min(0.1 * torch:step:seconds, 0.003)
@@ -152,9 +167,9 @@ groups:
       - alert: TorchEveryRankWaits
         # An average hides a slowest rank that changes, but then even the rank that waits least waits.
         expr: |
-          min by (torch_run_id) (
-            sum by (torch_run_id, torch_distributed_rank) (rate(torch_step_time_seconds_total{category="collective"}[5m]))
-            / sum by (torch_run_id, torch_distributed_rank) (rate(torch_step_time_seconds_total[5m]) > 0)) > 0.15
+          min by (service_name, torch_run_id) (
+            sum by (service_name, torch_run_id, torch_distributed_rank) (rate(torch_step_time_seconds_total{category="collective"}[5m]))
+            / sum by (service_name, torch_run_id, torch_distributed_rank) (rate(torch_step_time_seconds_total[5m]) > 0)) > 0.15
         for: 10m
         labels: {severity: info}
         annotations:
@@ -226,7 +241,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Rank {{ $labels.torch_distributed_rank }} of run {{ $labels.torch_run_id }} makes no progress; its log records have its stack"
+          summary: "Rank {{ $labels.torch_distributed_rank }} of run {{ $labels.torch_run_id }} makes no progress; its torch.stall span has the stack"
 
       - alert: TorchAllRanksWait
         expr: |
@@ -235,4 +250,4 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Run {{ $labels.torch_run_id }} is stuck, and no rank stands out; compare the stacks in its ranks' log records"
+          summary: "Run {{ $labels.torch_run_id }} is stuck, and no rank stands out; compare the stacks in its ranks' torch.stall spans"

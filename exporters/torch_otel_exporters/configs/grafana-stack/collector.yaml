@@ -14,5 +14,5 @@ service:
   pipelines:
     traces: {receivers: [otlp], exporters: [otlphttp/tempo]}
     metrics: {receivers: [otlp], exporters: [otlphttp/prometheus]}
-    # "Still running" records appear in `docker compose logs collector`.
+    # What matters in these is in Tempo too, as torch.stall spans.
     logs: {receivers: [otlp], exporters: [debug]}

@@ -2,7 +2,7 @@ rule_files: [alerts.yaml]
 
 otlp:
   # The alerts and the dashboard group by these.
-  promote_resource_attributes: [torch.run.id, torch.distributed.rank, torch.pipeline.stage]
+  promote_resource_attributes: [service.name, host.name, torch.run.id, torch.distributed.rank, torch.pipeline.stage]
 
 storage:
   tsdb:

@@ -31,6 +31,7 @@ from .skipped_calls import SkippedCalls
 from .triton_kernels import TritonKernels
 from .unused_requests import UnusedRequests
 from .waits import CompileWaits
+from .warm_up_gauges import WarmUpGauges
 
 _REMEMBERED_FRAMES = 1024
 _SLOW_COMPILE = (
@@ -61,6 +62,7 @@ class Compiles(Adapter):
         self._assumed: dict[int, Assumptions] = {}
         self._local = threading.local()
         self._skipped, self._waits = SkippedCalls(services), CompileWaits(services)
+        self._gauges = WarmUpGauges(services)
         self._last_causes: dict[str, list[Cause]] = {}
         self._limit_set = 0, 0  # the thread that last set the recompile limit, and to what
         self._hooks: CompileHooks | None = None
@@ -114,6 +116,7 @@ class Compiles(Adapter):
 
     def mark_warm(self) -> None:
         self._mapper.mark_warm(clock.now())
+        self._gauges.mark_warm()
 
     @property
     def _stack(self) -> PhaseStack:
@@ -350,6 +353,7 @@ class Compiles(Adapter):
         labels = (record.kind, record.outcome, cause, record.after_warmup)
         self._meters.add(schema.COMPILES, 1, *labels)
         self._meters.add(schema.COMPILE_TIME, record.seconds, *labels)
+        self._gauges.compiled(record.function, compile.span.attributes.get(schema.HEADROOM))
         if compile.new_breaks:
             self._meters.add(schema.GRAPH_BREAKS, compile.new_breaks)
         for lookup in record.caches:
@@ -357,6 +361,8 @@ class Compiles(Adapter):
         assumed = self._assumed.pop(id(compile), None)
         callback = compile.frame.callback if compile.frame and record.kind == "forward" else None
         if not self._stack.phases and schema.BACKDATED not in compile.span.attributes:
+            end = record.start_time_ns + int(record.seconds * 1e9)
+            self._waits.tell_other_steps(record.start_time_ns, end, compile.span.get_span_context())
             if pause := vars(self._local).pop("pause", None):
                 self._services.pauses.end(pause, int(record.seconds * 1e9))
             if recorder := self._services.recorders.recorder:

@@ -1,4 +1,4 @@
-"""Dynamo compiles one frame at a time, so a thread that needs a compile waits for another's."""
+"""Waits for a compile: for Dynamo's lock, or for the thread or the event loop that is compiling."""
 
 import threading
 from time import monotonic_ns
@@ -12,6 +12,7 @@ from ...core.tracing import clock
 
 # A thread can miss the cache just before another's entry arrives, and then find the lock free.
 _JUST_BEFORE = 200_000_000
+_MOST_LINKS = 8
 
 
 class _Finished(NamedTuple):
@@ -31,6 +32,15 @@ class CompileWaits:
 
     def compile_finished(self, function: str | None, span: SpanContext) -> None:
         self._latest = _Finished(threading.get_ident(), monotonic_ns(), function, span)
+
+    def tell_other_steps(self, start: int, end: int, span: SpanContext) -> None:
+        """Any step that is still open may have waited. The judge decides that by its duration."""
+        steps = self._services.steps
+        paying = steps.paying()
+        for step in list(steps.open.values()):
+            if step is not paying and (overlap := end - max(start, step.start_time)) > 0:
+                step.beside_compile += overlap
+                step.compile_links = (*step.compile_links, span)[-_MOST_LINKS:]
 
     def follows_another_thread(self) -> bool:
         latest = self._latest

@@ -20,6 +20,7 @@ from ..._torch import store
 Variables = Mapping[str, str]
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _GENERATED_NAME = re.compile(r"[a-z0-9-]+-[bcdfghjklmnpqrstvwxz2456789]{5}")
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in linux/sched.h
 _LAUNCHERS = (
     ("TORCHELASTIC_RUN_ID", "torchrun"),
     ("OMPI_COMM_WORLD_RANK", "openmpi"),
@@ -184,13 +185,23 @@ def _launch_id(by_torchrun: Identity | None, variables: Variables) -> str | None
 
 
 def _parent_id() -> str | None:
-    """For the children of `torch.multiprocessing.spawn`: their parent, this time that it ran."""
+    """For `torch.multiprocessing.spawn` and a server's workers: their parent, this time that it ran."""
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is None or not (multiprocessing.parent_process() or is_importing_main()):
+    is_child = multiprocessing and (multiprocessing.parent_process() or is_importing_main())
+    if not (is_child or _is_a_fork_of_its_parent()):
         return None
     if started := children.stat_field(os.getppid(), children.START_TIME):
         return f"spawn-{_digest(f'{os.uname().nodename} {os.getppid()} {started}')}"
     return None
+
+
+def _is_a_fork_of_its_parent() -> bool:
+    """As gunicorn's workers are. A daemon's parent has gone, and its new one is another program."""
+    flags = int(children.stat_field("self", children.FLAGS) or 0)
+    with job_signals.suppress(OSError):
+        own, parents = (os.readlink(f"/proc/{pid}/exe") for pid in ("self", os.getppid()))
+        return bool(flags & _FORKED_WITHOUT_EXEC) and own == parents
+    return False
 
 
 def is_pool_worker() -> bool:

@@ -13,7 +13,7 @@ from torch_otel_exporters.client import CourierClient
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.folders import new_run_id
 from torch_otel_exporters.journal import Journal
-from torch_otel_exporters.records import Attributes, Link, LogRecord
+from torch_otel_exporters.records import SCOPE, Attributes, Link, LogRecord
 from torch_otel_exporters.values import clean_attributes
 
 from ... import launch, safety, schema
@@ -23,10 +23,11 @@ from ..steps.sampling import StepIdentity, StepIds, share_of_trace
 from ..tracing.meters import Meters
 from ..tracing.sinks import CourierSink, Sink
 from ..tracing.tracer import Tracer
-from . import identity, output_plan
+from . import app_provider, identity, output_plan
 from .options import Options
 
 WATCHER = "torch_otel.watchdog.watcher:JobWatcher"  # the courier imports it; a job never does
+_FLUSH_THREAD = "torch-otel-flush"
 _session_numbers = itertools.count()
 
 
@@ -56,6 +57,7 @@ class Output:
             launch.claim_rank(self.identity.run_id)
         self._plan = plan = output_plan.plan(options, arguments, environment, self.identity.run_id)
         self._facts = output_plan.base_resource()
+        self._given |= app_provider.resource(plan.tracer_provider)
         self._instance = os.urandom(8).hex()
         self._resource = self._current_resource()
         self._has_sampler = bool(environment.text("OTEL_TRACES_SAMPLER"))
@@ -76,6 +78,12 @@ class Output:
         is_first = not (shared or self.identity.rank or os.environ.get("LOCAL_RANK", "0") != "0")
         if plan.is_default and not plan.courier:
             safety.say("nothing is exported, as the working folder has been deleted")
+        elif plan.tracer_provider is not None and not plan.courier and is_first:
+            safety.say_once(
+                "your tracer provider has no OTLP exporter that we know, so hangs and lines of code "
+                "are not found, and its spans are only a sample of the steps and calls. For those, "
+                "set OTEL_EXPORTER_OTLP_ENDPOINT or TORCH_OTEL_OUTPUT_DIR"
+            )
         elif plan.is_default and self.courier and is_first:
             safety.say(
                 f"writing to {self.run_folder} (see it with `torch-otel report`); "
@@ -111,6 +119,14 @@ class Output:
 
             sink = sdk.configured_sampler(sink)
         self.tracer.use(sink)
+        self._replace_processor()
+
+    def _replace_processor(self) -> None:
+        """Only our own courier knows of stacks, samples and totals, so our spans go through that."""
+        if self.courier and (processor := self._plan.replaced_processor):
+            processor.leave_to_another_courier(
+                SCOPE, None if self.shares_a_courier else self.run_folder
+            )
 
     @property
     def is_first_session(self) -> bool:
@@ -184,6 +200,7 @@ class Output:
                 launch.claim_rank(self.identity.run_id)
             if self.courier and not self.shares_a_courier:
                 self.courier.rename_run(self.identity.run_id, folder)
+                self._replace_processor()
         if self.shares_a_courier:
             self.become_a_job()
 
@@ -198,7 +215,9 @@ class Output:
         who, rank = self.identity, self.identity.rank or 0
         world_size = max(who.world_size or 1, rank + 1)
         share = share_of_trace(rank, world_size, self.tracer.max_spans, self._options.detail_ranks)
-        ids = StepIds.of_run(who.run_id, who.restart_count, self._number, share.group, who.start_id)
+        # A server's workers share a run, but each counts its own steps.
+        start_id = who.start_id + (self._instance if who.is_shared and who.rank is None else "")
+        ids = StepIds.of_run(who.run_id, who.restart_count, self._number, share.group, start_id)
         name = f"{schema.STEP} rank {rank}" if who.is_distributed else schema.STEP
         # A provider's resource is fixed, so there these go on the spans.
         keys = schema.ON_SPANS if self.provider is not None else ()
@@ -222,10 +241,16 @@ class Output:
     def run_folder(self) -> str | None:
         return self._plan.courier.run_folder if self._plan.courier else None
 
-    def keep_in_run_folder(self, records: list[LogRecord]) -> None:
-        """The courier's watcher reads them too, so they are sent even if there is no folder."""
+    def keep_records(self, records: list[LogRecord]) -> None:
+        """Summaries are made from them too, and warnings are also sent as log records."""
         if records and self.courier:
-            self.courier.keep_in_run_folder(records)
+            self.courier.keep_records(records)
+
+    def flush_for_processor(self, timeout: float) -> None:
+        """The app is flushing its provider, whose processor has left our spans to our courier."""
+        is_ours = threading.current_thread().name == _FLUSH_THREAD
+        if self.courier and self._plan.replaced_processor and not is_ours:
+            self.courier.flush(min(timeout, self._options.exit_timeout))
 
     def flush(self, deadline: float) -> bool:
         providers = [p for p in (self.provider, self._plan.meter_provider) if p is not None]
@@ -239,6 +264,8 @@ class Output:
         if self._has_claimed_rank:
             launch.release_rank()
         self.tracer.close(end_open_spans=not (has_crashed and self.courier))
+        if self._plan.replaced_processor:
+            self._plan.replaced_processor.leave_to_another_courier(None)
         if self.provider is not None:
             is_ours = self._plan.span_exporter is not None
             # At exit the app's provider has a hook of its own, and may have shut down already.
@@ -270,7 +297,7 @@ def _flush_provider(provider: Any, deadline: float) -> bool:
         results.append(method is None or method(milliseconds) is not False)
 
     try:
-        safety.start_thread("torch-otel-flush", flush).join(max(0.0, deadline - time.monotonic()))
+        safety.start_thread(_FLUSH_THREAD, flush).join(max(0.0, deadline - time.monotonic()))
     except RuntimeError:  # Python 3.12 starts no threads at exit
         job_signals.reraise_if_from_handler()
         flush()

@@ -14,8 +14,10 @@ from torch_otel_exporters.settings import MEGABYTE, CourierConfig
 
 from ... import launch, schema
 from ..tracing.span import Limits
+from . import app_provider
 from .options import DEFAULT_FOLDER, Options
 
+REPORTER = "torch_otel.reporting.for_backends.reporter:Reporter"  # only the courier imports it
 _METHODS = {
     "tracer_provider": "get_tracer",
     "meter_provider": "get_meter",
@@ -31,6 +33,8 @@ class OutputPlan(NamedTuple):
     meter_provider: Any
     span_exporter: Any
     is_default: bool  # nothing was configured
+    # The provider's `CourierSpanProcessor`, if our courier has all of its destinations.
+    replaced_processor: Any = None
 
 
 def check_objects(arguments: Mapping[str, Any]) -> None:
@@ -62,9 +66,10 @@ def plan(
     if tracers is None and not named:
         tracers, global_meters = _global_providers()
         meters = meters or global_meters
-    endpoints = {}
-    # An app's provider reads the same variables, and would send each span a second time.
-    if arguments["endpoint"] is not None or (tracers is None and exporter is None):
+    endpoints, follows_app = {}, tracers is not None and arguments["endpoint"] is None
+    if follows_app:
+        endpoints = app_provider.endpoints(tracers, environment)
+    elif arguments["endpoint"] is not None or exporter is None:
         endpoints = settings.resolve_endpoints(options.endpoint, options.protocol, environment)
     chosen = settings.exporters_named(TRACES, environment)
     elsewhere = tracers is not None or exporter is not None
@@ -79,9 +84,14 @@ def plan(
     folder = None if is_default else options.output_dir
     with job_signals.suppress(FileNotFoundError):  # the working folder has been deleted
         folder = os.path.abspath(default) if is_default else folder
+    processor = app_provider.courier_processor(tracers) if follows_app else None
+    if its_folder := processor and processor.config.run_folder:
+        folder = folder or os.path.dirname(its_folder)
+        processor = processor if os.path.abspath(folder) == os.path.dirname(its_folder) else None
     courier = None
     if folder or endpoints:
         interval = environment.get("OTEL_METRIC_EXPORT_INTERVAL", env.parse_positive, 60_000.0)
+        wants_traces = environment.text("OTEL_TRACES_SAMPLER").lower() != "always_off"
         courier = CourierConfig(
             endpoints=endpoints,
             run_folder=folder and os.path.join(folder, folders.folder_name(run_id)),
@@ -90,8 +100,11 @@ def plan(
             run_folder_bytes=int(options.output_mb * MEGABYTE),
             exit_timeout=options.exit_timeout,
             metric_interval=interval / 1000,
+            app_sends_spans=follows_app and not processor,
+            app_sends_metrics=follows_app and meters is not None,
+            listener=REPORTER if TRACES in endpoints and wants_traces else None,
         )
-    return OutputPlan(courier, tracers, meters, exporter, is_default)
+    return OutputPlan(courier, tracers, meters, exporter, is_default, processor)
 
 
 def _check_exporters(text: str) -> str:

@@ -7,12 +7,15 @@ import collections
 import threading
 from collections.abc import Callable
 
+from torch_otel_exporters.records import LogRecord
+
 from ... import safety, schema
 from ..._torch.recorder import Recorder, StepEvents
 from ...subscribers import Subscribers
 from ..tracing.meters import Meters
 from ..tracing.tracer import Tracer
 from .ledger import Ledger
+from .routes import Routes
 from .sampling import ALWAYS_KEPT_NS, FIRST_STEPS, StepIdentity, StepSampler, is_chosen
 from .step import JUDGED, Step
 
@@ -39,6 +42,11 @@ class Judge:
         self.waiting: collections.deque[Step] = collections.deque()
         self._room, self._is_judging, self._lock = 1, False, threading.RLock()
         self.ledger.clear()
+        self.routes = Routes()
+
+    def take_route_counts(self) -> list[LogRecord]:
+        with self._lock:
+            return self.routes.take()
 
     def ends_batch(self, step: Step, duration: int) -> bool:
         """A step that is slow, has failed or is known to be exported never waits."""
@@ -82,6 +90,8 @@ class Judge:
             step.state = JUDGED
             if step.tokens:
                 step.size = self.sampler.size_of(step.tokens)
+            if (step.parent is not None or step.attributes) and step.is_step:
+                self._follow_route(step, duration)
             is_kept, has_detail = self._decide(step, duration, reports_detail)
             events = (
                 recorder.close_step(step.token, has_detail, step.clock_offset) if recorder else None
@@ -92,10 +102,21 @@ class Judge:
                 self._count, self._last_end = self._count + 1, step.end_time
                 self.has_failed_step |= step.error is not None
         # Ranges alone, such as a DataLoader's last fetch, are no reason to export a non-step.
+        is_kept = is_kept or step.slow_reason == "compile_wait"
         if is_kept or step.placed or step.spans or (has_detail and events and events.calls):
             self._export(step, events if has_detail else None, has_detail, identity)
         if step.is_step:
-            self.sampler.note(duration, self._count, step.end_time - step.clock_offset)
+            waited = step.times.get("compile_wait", 0) if step.compile_links else 0
+            self.sampler.note(duration - waited, self._count, step.end_time - step.clock_offset)
+            if step.route:
+                self.routes.note(step.route, duration, waited + step.times.get("compile", 0))
+
+    def _follow_route(self, step: Step, duration: int) -> None:
+        """A heavy route is not slow for taking longer than a health check."""
+        step.route = self.routes.name_of(step)
+        if step.route and self.sampler.typical:
+            usual = self.routes.typical(step.route) or step.without_compiles(duration)
+            step.size *= max(1.0, usual / self.sampler.typical)
 
     def _decide(self, step: Step, duration: int, reports_detail: bool) -> tuple[bool, bool]:
         """Whether the step itself is worth exporting, and whether its calls and ranges are."""
@@ -125,7 +146,10 @@ class Judge:
             facts = self.ledger.attributes(step)
             facts[schema.STEP_SLOW], facts[schema.STEP_DETAIL] = is_slow, has_detail
             if sampler.typical:
-                facts[schema.STEP_TYPICAL] = sampler.typical / 1e9
+                of_route = step.route and self.routes.typical(step.route)
+                facts[schema.STEP_TYPICAL] = (of_route or sampler.typical) / 1e9
+            for link in step.compile_links if "compile_wait" in step.times else ():
+                step.add_link(link)
             step.add_defaults(facts)
             if is_slow:
                 step.make_important()

@@ -19,6 +19,7 @@ from .step_lists import LISTED_EVERY, Entry, StepLists, take_all, thread_label
 _NOT_MEASURED = StepTimes()
 _MEASURED_AS = [name for name in StepTimes._fields if name in schema.CATEGORIES]  # its first
 _NO_TIME_IN_ANY: Attributes = dict.fromkeys(schema.TIME_IN.values(), 0.0)
+_LEAST_COMPILE_WAIT = 20_000_000
 _UNMARKED = _MEASURED_AS[1:]
 
 
@@ -89,7 +90,9 @@ class Ledger:
             return
         gap = _gap(last_end, step.start_time)
         is_of_note = duration >= sampler.keep_from or gap > LISTED_EVERY or step.error is not None
-        is_eventful = measured or is_of_note or step.times or step.times_before
+        is_eventful = (
+            measured or is_of_note or step.times or step.times_before or step.beside_compile
+        )
         if is_eventful or self.lists.is_due(step.number, step.epoch):
             times, before = self._host_times(
                 step.times, step.times_before, measured, bool(last_end)
@@ -171,12 +174,14 @@ class Ledger:
                 times[category] = min(time, left)
                 left -= times[category]
         reason = ""
-        if duration >= sampler.slow_from * step.size:
+        if step.beside_compile and _add_wait_for_compile(step, duration, times, sampler):
+            reason = "compile_wait"
+        elif duration >= sampler.slow_from * step.size:
             typical = int(sampler.typical * step.size)
             queued = step.on_device.queued if step.on_device else 0
             reason = self._explain(times, duration, typical, measured, queued)
         fields = (step.epoch, step.number, start, duration, gap, times, before, reason)
-        more = measured, step.on_device, step.tokens, step.thread
+        more = measured, step.on_device, step.tokens, step.thread, step.route
         entry: Entry = tuple.__new__(Entry, fields + more)
         self._recent.append(entry)
         self._entries.append(entry)
@@ -242,6 +247,8 @@ class Ledger:
             facts[schema.STEP_SLOW_REASON] = slow_reason
             if thread := thread_label(step.thread):
                 facts[schema.STEP_THREAD] = thread
+        if step.route:
+            facts[schema.STEP_ROUTE] = step.route
         if step.tokens:
             facts[schema.STEP_TOKENS] = step.tokens
         return facts
@@ -276,6 +283,26 @@ class Ledger:
         self._meters.add(
             schema.STEP_SECONDS, max(0.0, seconds - sum(totals.values()) / 1e9), "work"
         )
+
+
+def _add_wait_for_compile(
+    step: Step, duration: int, times: dict[str, int], sampler: StepSampler
+) -> bool:
+    """True if the step was slow, and a compile elsewhere in the process explains most of that."""
+    is_known = sampler.slow_from < sys.maxsize
+    if is_known and duration < sampler.slow_from * step.size:
+        return False
+    usual = int(sampler.typical * step.size) if is_known else step.without_compiles(duration)
+    # An event loop's thread also collects and waits for a CPU while another of its tasks compiles.
+    shared = ("compile_wait", "cpu_contention", "gc")
+    excess = duration - usual - sum(time for name, time in times.items() if name not in shared)
+    waited = min(step.beside_compile, excess)
+    if waited < max(_LEAST_COMPILE_WAIT, (duration - usual) / 2):
+        return False
+    others = {name: times.pop(name) for name in shared[1:] if name in times}
+    times["compile_wait"] = max(waited, times.get("compile_wait", 0))
+    times |= _shrunk(others, duration - sum(times.values()))
+    return True
 
 
 def _longest_gil_wait(own: StepTimes, usual: StepTimes) -> int:

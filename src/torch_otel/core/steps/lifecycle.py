@@ -145,9 +145,13 @@ class Steps:
         token: int = 0,
         started: int = 0,
         thread: int = 0,
+        request: Context | None = None,
     ) -> Step:
-        """`started` is monotonic, and may be in the past. `thread` is this one by default."""
-        if self.starting_explicit and not automatic:
+        """`started` is monotonic, and may be in the past. `thread` is this one by default.
+
+        The step of a `request` goes under the span in that context, and is never the current span.
+        """
+        if self.starting_explicit and not (automatic or request):
             self.starting_explicit.notify()
         if self.starting:
             self.starting.notify(not automatic)
@@ -158,14 +162,14 @@ class Steps:
             self._epoch += 1
         self._last_number, epoch = number, self._epoch
         token, started = token or self.tracer.random_bits(63) or 1, started or self._monotonic()
-        outer = None if automatic else context.current()
+        outer = None if automatic else request or context.current()
         step = self.open[token] = Step(self, token, number, epoch, started, outer)
         if thread:
             step.thread = thread
         try:
             if outer is None:
                 self.automatic = step
-            else:
+            elif not request:
                 step.enter(Context({**outer, SPAN_KEY: step, STEP_KEY: token}))
             # uninstrument() on another thread can take these away at any moment.
             recorder, open_work, device = self._recorder, self._open_work, self.device
@@ -262,6 +266,9 @@ class Steps:
         if self._recorder:
             self._recorder.split_step(step.token, successor, since)
         return successor
+
+    def has_begun_since(self, step: Step) -> bool:
+        return (self._epoch, self._last_number) != (step.epoch, step.number)
 
     def restart_numbers(self) -> None:
         self._next_number = 0

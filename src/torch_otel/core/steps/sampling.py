@@ -80,10 +80,10 @@ class Allowance:
         self._per_second, self._most = per_second, most
         self._left, self._counted_at = most, 0
 
-    def has_some(self, now: int) -> bool:
+    def has_some(self, now: int, beyond: float = 0) -> bool:
         seconds, self._counted_at = (now - self._counted_at) / 1e9, now
         self._left = min(self._most, self._left + seconds * self._per_second)
-        return self._left >= 1
+        return self._left >= 1 + beyond
 
     def spend(self, amount: float) -> None:
         self._left -= amount

@@ -75,7 +75,9 @@ class Step(Block):
     own_time_before = 0  # the rank's own work in that time
     tokens = 0
     size = 1.0  # its tokens over the typical number, if that is more than 1
-    slow_reason = ""
+    slow_reason = route = ""
+    beside_compile = 0  # the nanoseconds of it in which another thread or task compiled
+    compile_links: tuple[SpanContext, ...] = ()
     on_device: DeviceStep | None = None
 
     def __init__(
@@ -119,6 +121,11 @@ class Step(Block):
     def add_time(self, category: str, nanoseconds: int) -> None:
         """Say what part of the step was spent on. It is exported as `torch.step.time.<category>`."""
         self.times = {**self.times, category: self.times.get(category, 0) + nanoseconds}
+
+    def without_compiles(self, duration: int) -> int:
+        """Its usual time, where none is known. Only a compile beside nearly all of it is taken off."""
+        beside = self.beside_compile if self.beside_compile >= 0.9 * duration else 0
+        return max(0, duration - beside - self.times.get("compile", 0))
 
     def start_after_set_up(self, training_began: int) -> None:
         """What came before this monotonic time was start-up, and no part of the step."""

@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     on_device: DeviceStep | None
     tokens: int
     thread: int
+    route: str
 
 
 class _Listed(NamedTuple):
@@ -96,9 +97,8 @@ class StepLists:
 
 def _columns(part: list[_Listed]) -> Attributes:
     entries, skipped, skipped_times = zip(*part, strict=True)
-    _, numbers, starts, durations, gaps, times, before, reasons, _, timed, tokens, threads = zip(
-        *entries, strict=True
-    )
+    _, numbers, starts, durations, gaps, times, before, *others = zip(*entries, strict=True)
+    reasons, _, timed, tokens, threads, routes = others
     nanoseconds = {
         schema.STEPS_OFFSETS: [start - starts[0] for start in starts],
         schema.STEPS_DURATIONS: durations,
@@ -111,12 +111,13 @@ def _columns(part: list[_Listed]) -> Attributes:
         for name in keys.keys() & set().union(*column):
             nanoseconds[keys[name]] = [each.get(name, 0) for each in column]
     lists: Attributes = {key: [t // 1000 for t in ns] for key, ns in nanoseconds.items() if any(ns)}
-    others = {
+    as_they_are = {
         schema.STEPS_REASONS: reasons,
+        schema.STEPS_ROUTES: routes,
         schema.STEPS_SKIPPED: skipped,
         schema.STEPS_TOKENS: tokens,
     }
-    lists |= {key: list(values) for key, values in others.items() if any(values)}
+    lists |= {key: list(values) for key, values in as_they_are.items() if any(values)}
     if any(map(thread_label, set(threads))):
         lists[schema.STEPS_THREADS] = list(map(thread_label, threads))
     return lists | {schema.STEPS_NUMBERS: list(numbers), schema.STEPS_START: starts[0]}

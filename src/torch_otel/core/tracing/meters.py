@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _MAX_FUNCTIONS = 200
 # A meter keeps the first callback that it is given for a name, also across uninstrument().
 _totals_by_provider: dict[int, tuple[Any, Points, Attributes]] = {}
-_PROMOTED = (schema.RUN_ID, schema.RANK, schema.STAGE)
+_PROMOTED = (schema.RUN_ID, schema.RANK, schema.STAGE, schema.HOST)
 # Beyond the detail ranks these labels keep only the values that alerts look for.
 _KEPT_VALUES = {
     schema.FUNCTION: (),
@@ -69,7 +69,13 @@ class Meters:
         self.has_detail = True  # whether this is one of the detail ranks
 
     def describe_rank(self, resource: Attributes) -> None:
-        """An app's provider has a resource of its own, so there the run and the rank are labels."""
+        """An app's provider has a resource of its own, so there these are labels.
+
+        Workers that are no ranks are told apart by their pids, or their totals would be mixed.
+        """
+        self._rank_labels.pop(schema.PID, None)
+        if schema.RANK not in resource:
+            self._rank_labels[schema.PID] = resource[schema.PID]
         self._rank_labels.update({key: resource[key] for key in _PROMOTED if key in resource})
 
     def function_label(self, name: str) -> str:

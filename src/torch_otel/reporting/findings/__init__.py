@@ -29,6 +29,7 @@ from .slow_compiles import find_slow_compiles
 from .slow_startup import find_slow_startup
 from .slow_steps import find_slow_steps
 from .stale_code import find_stale_code
+from .stuck_requests import find_stuck_requests
 from .triton_compiles import find_triton_compiles
 from .uneven_work import find_uneven_work
 
@@ -37,6 +38,7 @@ Finder = Callable[[Run], Iterable[Finding]]
 # Findings of equal cost are reported in this order.
 FINDERS: list[Finder] = [
     find_hangs,
+    find_stuck_requests,
     find_rank_stalls,
     find_slow_steps,
     find_uneven_work,
@@ -98,6 +100,9 @@ def _is_repeated(finding: Finding, found: list[Finding]) -> bool:
         "pregraph_overhead",
     ):  # each piece of a graph has a lookup
         return any(f.kind == "graph_breaks" and f.seconds > 2 * finding.seconds for f in found)
+    if finding.kind == "hang" and finding.details.get("reason") == "request":
+        whole = (f.details for f in found if f.kind == "hang" and f.details["reason"] != "request")
+        return any(details["location"] == finding.details["location"] for details in whole)
     if finding.kind == "memory_growth":
         return any(f.kind == "out_of_memory" and f.details["bytes_per_step"] for f in found)
     if finding.kind == "no_graph":

@@ -30,7 +30,8 @@ class _Excess(NamedTuple):
     ratio: float
     own: float
     seconds: float  # in all
-    steps: list[StepKey]
+    steps: list[StepKey]  # those that were compared
+    each: float  # seconds a step
 
 
 def _usual(times: list[float]) -> float:
@@ -43,6 +44,7 @@ class _Peers:
 
     def __init__(self, processes: list[Process]) -> None:
         self.processes = {process.rank or 0: process for process in processes}
+        self._has_lists = processes[0].has_step_lists
         self.work = {
             rank: {
                 k: s.own_work for k, s in itertools.islice(process.steps.items(), _WARM_UP, None)
@@ -58,6 +60,18 @@ class _Peers:
         step = statistics.median(step.seconds + step.gap for step in processes[0].steps.values())
         self.least = max(_LEAST_SECONDS, _LEAST_SHARE * step)
         self.median = statistics.median(map(_usual, self.by_step.values()))
+
+    def steps_from(self, first: StepKey, last: StepKey, rank: int) -> int:
+        """With those that are in no list, because they were short or a summary had no room."""
+        steps = self.processes[rank].steps.items()
+        return 1 + sum(
+            1 + s.skipped - s.is_only_a_span * self._has_lists
+            for k, s in steps
+            if first < k <= last
+        )
+
+    def all_steps(self) -> int:
+        return self.steps_from(min(self.by_step), max(self.by_step), min(self.processes))
 
     def excess(self, rank: int) -> _Excess | None:
         """Over the whole run, or else over its longest stretch of slow blocks of steps."""
@@ -78,7 +92,8 @@ class _Peers:
             keys, ratios = keys[stretch], ratios[stretch]
         extra = statistics.median(work[key] - usual[key] for key in keys)
         own = statistics.median(work[key] for key in keys)
-        found = _Excess(rank, statistics.median(ratios), own, extra * len(keys), keys)
+        steps = self.steps_from(keys[0], keys[-1], rank)
+        found = _Excess(rank, statistics.median(ratios), own, extra * steps, keys, extra)
         return found if extra >= self.least else None
 
 
@@ -143,7 +158,7 @@ def _is_a_block(slow: list[_Excess], ranks: int) -> bool:
 
 
 def _straggler(excess: _Excess, peers: _Peers, whose: str) -> Finding:
-    rank, ratio, own, seconds, keys = excess
+    rank, ratio, own, seconds, keys, each = excess
     message = f"Rank {rank} is a straggler: its own work takes {words.duration(own)} a step, {ratio:.2f} times "
     message += f"that of its peers{whose}, in steps {keys[0].number} to {keys[-1].number}"
 
@@ -155,7 +170,7 @@ def _straggler(excess: _Excess, peers: _Peers, whose: str) -> Finding:
         }
         return medians[rank] - min(medians.values())
 
-    reason, half = "work", seconds / len(keys) / 2
+    reason, half = "work", each / 2
     if lead(lambda step: step.times.input + step.before.input) > half:
         reason, message = "input", f"{message}. Most of the difference is its DataLoader"
     elif lead(lambda step: step.gap - step.before.collective) > half:
@@ -190,7 +205,7 @@ def _line_against_peers(excess: _Excess, peers: _Peers, reason: str) -> Site | N
     if not (usual := peer.profile_of_a_step(peers_steps)):
         return None
     extra = profiles.only(profiles.excess(own.profile_of_a_step(steps), usual), lines.is_own_work)
-    cause = lines.main_cause(own, extra, excess.seconds / len(keys))
+    cause = lines.main_cause(own, extra, excess.each)
     return cause.site if cause else None
 
 
@@ -207,7 +222,9 @@ def _changing_slowest(peers: _Peers, whose: str) -> Finding | None:
         "as long as the median one, as batches of unequal length would. No one rank is to blame."
     )
     details = {"reason": "varying", "ratio": ratio}
-    return Finding("imbalance", message, extra * len(pairs), details=details, needs_floor=True)
+    return Finding(
+        "imbalance", message, extra * peers.all_steps(), details=details, needs_floor=True
+    )
 
 
 def _heavy_stages(groups: dict[object, _Peers]) -> Iterator[Finding]:
@@ -225,5 +242,5 @@ def _heavy_stages(groups: dict[object, _Peers]) -> Iterator[Finding]:
             details = {"reason": "stage", "stage": stage, "ratio": peers.median / usual}
             # Work can be moved between stages, but not removed.
             balanced = statistics.fmean(other.median for other in groups.values())
-            seconds = (peers.median - balanced) * len(peers.by_step)
+            seconds = (peers.median - balanced) * peers.all_steps()
             yield Finding("imbalance", message, seconds, details=details, needs_floor=True)

@@ -145,6 +145,7 @@ class SampleObserver:
             points |= self._more_of_each_phase(job.totals)
         if self._job.problem and not self._has_told_problem:
             self._has_told_problem = True
+            points[schema.MISSING, (("feature", "lines"),)] = 1
             message = (
                 f"stacks are not sampled, so no line of code can be named: {self._job.problem}"
             )

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from ...core.stack_text import Frame
 from ...core.tracing import clock
-from ..stacks import Frame, py_spy_path
+from ..stacks import py_spy_path
 
 _OUTPUT = 3  # py-spy's descriptor for its trace
 _START_DELAY_NS = 1_500_000  # from its launch to the moment that its times count from

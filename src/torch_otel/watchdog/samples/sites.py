@@ -7,8 +7,8 @@ import sys
 from typing import NamedTuple
 
 from ..._torch import stack_marks
+from ...core.stack_text import Frame
 from ...user_code import is_users_file
-from ..stacks import Frame
 from .source_lines import HOST_LIBRARIES, Work, line_at
 
 _MOST_FRAMES = 12

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from ..stacks import Frame
+from ...core.stack_text import Frame
 from .sites import Site
 from .source_lines import Work
 

@@ -1,0 +1,27 @@
+"""A server's requests by route, over all of its processes."""
+
+import collections
+from typing import Any
+
+from .. import schema
+from .run import Run
+from .step_series import weighted_quantile
+
+
+def by_route(run: Run) -> list[dict[str, Any]]:
+    """Every request counts, and the times are good to 1%. The route with the most time is first."""
+    durations: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    for process in run.processes:
+        for (route, bucket), count in process.routes.items():
+            durations[route].append((schema.ROUTE_BUCKET_RATIO**bucket / 1e9, count))
+    return [
+        {
+            "route": route,
+            "steps": sum(count for _, count in pairs),
+            "p50": weighted_quantile(pairs, 0.5),
+            "p99": weighted_quantile(pairs, 0.99),
+        }
+        for route, pairs in sorted(
+            durations.items(), key=lambda item: -sum(s * n for s, n in item[1])
+        )
+    ]
