@@ -27,6 +27,7 @@ MESSAGES = {
     "logs": logs.ExportLogsServiceRequest,
 }
 SERVICES = {"traces": "trace.v1.Trace", "metrics": "metrics.v1.Metrics", "logs": "logs.v1.Logs"}
+FOR_BACKENDS = ("torch.summary", "torch.run", "torch.finding", "torch.stall")
 GRPC_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -91,8 +92,13 @@ class Receiver:
         return self._decoded
 
     @property
-    def spans(self):
+    def every_span(self):
         return spans.from_requests(self.requests)
+
+    @property
+    def spans(self):
+        """Those that a run folder has too."""
+        return spans.Spans(span for span in self.every_span if span.name not in FOR_BACKENDS)
 
     @property
     def logs(self):
@@ -109,6 +115,7 @@ class Receiver:
             for r in b.resource_spans
             for c in r.scope_spans
             for s in c.spans
+            if s.name not in FOR_BACKENDS
         ]
 
     def _answer(self, signal, body, headers):
