@@ -6,10 +6,12 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import urllib.request
 
 import pytest
 
+from . import spans
 from .receiver import free_port, wait_for
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -74,8 +76,29 @@ def old_jaeger():
         )
 
 
+@contextlib.contextmanager
+def jaeger_behind(receiver):
+    """Gives the query URL of a Jaeger that gets every span which the receiver gets."""
+    is_over = threading.Event()
+
+    def pass_on(relay):
+        passed = 0
+        while not is_over.wait(0.1):
+            new = receiver.requests[passed:]
+            passed += len(new)
+            if found := spans.from_requests(new):
+                relay(found)
+
+    with old_jaeger() as (query, relay):
+        threading.Thread(target=pass_on, args=[relay], daemon=True).start()
+        try:
+            yield query
+        finally:
+            is_over.set()
+
+
 def _to_zipkin(span):
-    tags = {key: str(value) for key, value in span.attributes.items()}
+    tags = {k: v if isinstance(v, str) else json.dumps(v) for k, v in span.attributes.items()}
     return {
         "traceId": span.trace,
         "id": span.id,

@@ -71,7 +71,7 @@ class Receiver:
         self.received, self.headers, self.attempts = [], [], collections.Counter()
         self.url = f"{'https://localhost' if tls else 'http://127.0.0.1'}:{self.port}"
         self._tls, self._max_bytes, self._signals = tls, max_bytes, signals
-        self._server, self._decoded = None, []
+        self._server, self._decoded, self._decoding = None, [], threading.Lock()
         self.retry_delay, self.reply = 0, b""  # gRPC's RetryInfo, and the body of a 200
 
     @property
@@ -83,12 +83,15 @@ class Receiver:
 
     @property
     def requests(self):
-        for signal, body in self.received[len(self._decoded) :]:
-            if self.protocol == "http/json":
-                self._decoded.append(json.loads(body))
-            else:
-                message = MESSAGES[signal].FromString(body)
-                self._decoded.append(_hex_ids(MessageToDict(message, use_integers_for_enums=True)))
+        with self._decoding:
+            for signal, body in self.received[len(self._decoded) :]:
+                if self.protocol == "http/json":
+                    self._decoded.append(json.loads(body))
+                else:
+                    message = MESSAGES[signal].FromString(body)
+                    self._decoded.append(
+                        _hex_ids(MessageToDict(message, use_integers_for_enums=True))
+                    )
         return self._decoded
 
     @property

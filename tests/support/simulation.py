@@ -13,8 +13,10 @@ from torch_otel.core.tracing import clock
 from torch_otel.core.tracing.meters import Meters
 from torch_otel.core.tracing.sinks import ListSink
 from torch_otel.core.tracing.tracer import Tracer
-from torch_otel_exporters.courier.writer import Writer
+from torch_otel.reporting.for_backends.reporter import Reporter
+from torch_otel_exporters.courier.writer import Occasion, Writer
 from torch_otel_exporters.otlp.otlp_json import metrics_request
+from torch_otel_exporters.records import add_points
 from torch_otel_exporters.settings import CourierConfig
 
 MS = 10**6
@@ -52,6 +54,13 @@ class Rank:
             )
         )
         self._mapper = CompileMapper(tracer, lambda *_: None)
+        self.resource = {
+            schema.RUN_ID: "simulated",
+            schema.RANK: rank,
+            schema.WORLD_SIZE: world_size,
+        }
+        self.resource[schema.INSTANCE] = f"rank {rank}"
+        self.for_backends, self._writer, self._totals = [], None, {}
 
     def open_step(self, token, *_):
         self._start = self.now
@@ -119,14 +128,25 @@ class Rank:
         return self.steps.ledger.lists.take(self.steps.ledger.missing, self.steps.sampler.typical)
 
     def write(self, folder, facts=None, logs=()):
-        resource = {
-            schema.RUN_ID: "simulated",
-            schema.RANK: self.rank,
-            schema.WORLD_SIZE: self.world_size,
-            **(facts or {}),
-        }
+        resource = self.resource | (facts or {})
         writer = Writer(CourierConfig({}, str(folder)))
         writer.put_spans(resource, self.spans)
         self.steps.ledger.count()
         writer.keep_logs(resource, [*self.take_lists(), *logs])
         writer.put_json("metrics", metrics_request(resource, self._meters.take(), 1, self.now))
+
+    def ship(self, folder=None, occasion=Occasion.ROUTINE, logs=()):
+        """As a courier does twice a second. What only a backend would get is in `for_backends`."""
+        if self._writer is None:
+            self._writer = Writer(CourierConfig({}, folder and str(folder)))
+            self._writer.listener = Reporter(
+                lambda _, spans: self.for_backends.extend(spans), lambda: self.now
+            )
+        self._writer.put_spans(self.resource, self.spans)
+        self._sink.records.clear()
+        self.steps.ledger.count()
+        self._writer.keep_logs(self.resource, [*self.take_lists(), *logs])
+        add_points(self._totals, self._meters.take())
+        with mock.patch("time.time_ns", lambda: self.now):
+            self._writer.keep_latest_points(self.resource, self._totals, 1)
+        self._writer.let_listener_report(occasion)

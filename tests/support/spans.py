@@ -164,7 +164,7 @@ def total(requests, name, labels=None):
                 if (labels or {}).items() <= own.items():
                     key = (
                         resource.get("service.instance.id"),
-                        point["startTimeUnixNano"],
+                        point.get("startTimeUnixNano"),
                         str(own),
                     )
                     latest[key] = float(

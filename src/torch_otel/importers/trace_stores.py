@@ -16,6 +16,7 @@ from .archives import BadInput
 T = TypeVar("T")
 AT_ONCE = 8  # requests
 _TIMEOUT = 120
+_NOT_THERE = (404, 405, 415, 501)  # the last three are what an OTLP port may answer
 # Elasticsearch and Cassandra, behind Jaeger, give no more than 10,000 spans for a search.
 _SEARCH_LIMIT = 2000
 _LONGEST_SEARCH = 167 * 3600  # seconds; Tempo refuses one of more than 168 hours
@@ -52,9 +53,9 @@ class _Api:
             raise BadInput(
                 f"it {wish} (HTTP {status}); check the URL, or give --header 'Authorization: ...'"
             )
-        if status >= 400 and status != 404:
+        if status >= 400 and status not in _NOT_THERE:
             raise BadInput(f"it answered {path} with HTTP {status}: {reply.text.strip()[:200]}")
-        return None if status == 404 else reply.content
+        return None if status in _NOT_THERE else reply.content
 
     def decoded(self, kind: type[T], path: str, **query: Any) -> T:
         try:

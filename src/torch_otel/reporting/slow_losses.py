@@ -37,16 +37,17 @@ class _Usual:
         self.process, self._slowdown, every = process, slowdown, list(process.steps.values())
         steps = every[:: len(every) // _SAMPLE + 1]
         steps = [step for step in steps if not step.slow_reason] or steps
-        self.seconds = statistics.median_low(step.seconds for step in steps)
+        self.seconds = statistics.median_low(
+            step.seconds - step.times.compile_wait for step in steps
+        )
         by_route = collections.defaultdict(list)
         for step in every if process.routes else ():
-            by_route[step.route].append(step.seconds)
+            by_route[step.route].append(step.seconds - step.times.compile_wait)
         self._by_route = {route: statistics.median_low(times) for route, times in by_route.items()}
         self.tokens = statistics.median_low(step.tokens for step in steps)
         self.gap = statistics.median_low(step.gap for step in steps)
-        self.times = Times._make(
-            map(statistics.median_low, zip(*(s.times for s in steps), strict=True))
-        )
+        medians = map(statistics.median_low, zip(*(step.times for step in steps), strict=True))
+        self.times = Times._make(medians)._replace(compile_wait=0.0)
         self.before = statistics.median_low(sum(step.before) for step in steps)
         is_blind = process.rank is not None and not any(step.times.collective for step in steps)
         may_wait = process.may_run_ahead or (

@@ -57,12 +57,15 @@ def _like(exporter: Any, url: str, protocol: str, environment: Environment) -> d
     return found | by_variables | {TRACES: found[TRACES]._replace(url=url)}
 
 
-def resource(provider: Any) -> Attributes:
-    """What it says of the service. What it says of the process may date from before a fork."""
+def resource(provider: Any, given: Attributes) -> Attributes:
+    """What it says of the service, over what the user has given to us.
+
+    What it says of the process is left out, since that may date from before a fork.
+    """
     attributes = getattr(getattr(provider, "resource", None), "attributes", {})
-    return {
+    return given | {
         key: value
         for key, value in attributes.items()
         if not key.startswith(("telemetry.sdk.", "process.", "torch.", schema.INSTANCE))
-        and not str(value).startswith("unknown_service")
+        and not (key in given and str(value).startswith("unknown_service"))
     }

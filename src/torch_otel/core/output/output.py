@@ -57,7 +57,7 @@ class Output:
             launch.claim_rank(self.identity.run_id)
         self._plan = plan = output_plan.plan(options, arguments, environment, self.identity.run_id)
         self._facts = output_plan.base_resource()
-        self._given |= app_provider.resource(plan.tracer_provider)
+        self._given = app_provider.resource(plan.tracer_provider, self._given)
         self._instance = os.urandom(8).hex()
         self._resource = self._current_resource()
         self._has_sampler = bool(environment.text("OTEL_TRACES_SAMPLER"))

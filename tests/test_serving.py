@@ -1,0 +1,223 @@
+"""Servers: an app's own provider, requests as steps, and those that wait or are stuck."""
+
+import asyncio
+import http.client
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider, sampling
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import SpanKind
+
+import torch_otel
+from support import spans
+from support.backends import is_listening
+from support.jobs import PROGRAMS, TIMEOUT, line_of
+from support.models import compiled, double
+from support.receiver import free_port, wait_for
+from torch_otel.reporting import data
+from torch_otel.reporting.run_builder import build_run
+from torch_otel_exporters import CourierSpanProcessor, IndependentIdGenerator
+
+SERVER = "serving/server.py"
+
+
+def report_on(receiver):
+    return data.build(build_run({"receiver": map(json.dumps, receiver.requests)}))
+
+
+def new_provider(**options):
+    resource = Resource({"service.name": "scorer"})
+    return TracerProvider(resource=resource, id_generator=IndependentIdGenerator(), **options)
+
+
+def serve(provider, requests, route="GET /score", work=lambda: None):
+    for _ in range(requests):
+        with provider.get_tracer("app").start_as_current_span(route, kind=SpanKind.SERVER):
+            work()
+
+
+def test_with_the_couriers_processor_counts_are_exact_and_no_span_comes_twice(jobs):
+    provider, model = new_provider(), compiled(double)
+    provider.add_span_processor(CourierSpanProcessor(output_dir=jobs.runs, exit_timeout=120))
+    torch_otel.instrument(tracer_provider=provider, exit_timeout=120)
+    serve(provider, 300, work=lambda: model(torch.ones(2)))
+    assert provider.force_flush(120_000) and len(jobs.spans.named("torch.compile")) == 1
+    torch_otel.uninstrument()
+    provider.shutdown()
+    found, report = jobs.spans, json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    assert len({span.id for span in found}) == len(found) and not found.orphans()
+    assert {span.resource["service.name"] for span in found} == {"scorer"}
+    assert (report["steps"], report["functions"][0]["calls"], report["complete"]) == (
+        300,
+        300,
+        True,
+    )
+    assert len(list(jobs.runs.iterdir())) == 1
+
+
+def test_with_a_stock_exporter_and_a_sampler_summaries_go_where_its_spans_go(receiver):
+    module = over_grpc if receiver.protocol == "grpc" else over_http
+    url = receiver.url + "/v1/traces" * (module is over_http)
+    provider, model = new_provider(sampler=sampling.ParentBasedTraceIdRatio(0.1)), compiled(double)
+    exporter = module.OTLPSpanExporter(endpoint=url, headers={"x-team": "ours"})
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    torch_otel.instrument(tracer_provider=provider, exit_timeout=120)
+    serve(provider, 200, work=lambda: model(torch.ones(2)))
+    torch_otel.uninstrument()
+    provider.shutdown()
+    report, found = report_on(receiver), receiver.spans
+    assert [(row["route"], row["steps"]) for row in report["routes"]] == [("GET /score", 200)]
+    assert len({span.id for span in found}) == len(found) and len(found.named("GET")) < 100
+    assert spans.total(receiver.requests, "torch.compiled_region.calls") == 200
+    assert {headers.get("x-team") for headers in receiver.headers} == {"ours"}
+
+
+def test_a_provider_with_no_known_destination_says_what_is_missing(caplog):
+    torch_otel.instrument(tracer_provider=new_provider())
+    assert "hangs and lines of code are not found" in caplog.text
+
+
+def test_each_route_has_its_own_usual_time_and_explicit_steps_take_over(record, jobs):
+    record(span_budget=1)
+    provider = new_provider()
+
+    def predict():
+        with torch_otel.step():
+            time.sleep(0.05)
+
+    def check_health():
+        with torch_otel.step():
+            pass
+
+    for _ in range(12):
+        serve(provider, 1, "POST /predict", predict)
+        serve(provider, 9, "GET /health", check_health)
+    steps = record.spans.named("torch.step").having("torch.step.route", "POST /predict")
+    assert all(step["torch.step.typical_duration"] >= 0.05 for step in steps[3:]) and len(steps) > 3
+    assert sum(steps.values("torch.step.slow")) < 6
+    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    heavy, light = report["routes"]
+    assert (heavy["steps"], light["steps"], report["steps"]) == (12, 108, 120)
+    assert heavy["p99"] >= heavy["p50"] >= 0.049
+
+
+def slow_model():
+    def backend(graph, inputs):
+        time.sleep(1)
+        return graph
+
+    return torch.compile(double, backend=backend, dynamic=False)
+
+
+@pytest.mark.parametrize("earlier", [0, 12])
+@pytest.mark.parametrize("behind", ["batcher", "event loop"])
+def test_every_request_that_waits_behind_a_compile_links_to_it(record, jobs, behind, earlier):
+    record()
+    model, batcher = slow_model(), ThreadPoolExecutor(1)
+    model(torch.ones(4))
+
+    async def request(rows):
+        with torch_otel.step():
+            await asyncio.sleep(0.001)
+            if behind == "batcher":
+                await asyncio.wrap_future(batcher.submit(model, torch.ones(rows)))
+            else:
+                model(torch.ones(rows))
+
+    async def main():
+        for _ in range(earlier):
+            await request(4)
+        await asyncio.gather(request(6), *(request(4) for _ in range(30)))
+
+    asyncio.run(main())
+    (recompile,) = record.spans.having("torch.compile.recompile", True)
+    waiting = record.spans.having("torch.step.slow_reason", "compile_wait")
+    assert len(waiting) == 30 + (behind == "batcher")
+    assert all(step.links == [(recompile.trace, recompile.id)] for step in waiting)
+    assert min(waiting.values("torch.step.time.compile_wait")) > 0.9
+    assert [finding["kind"] for finding in jobs.findings()] == ["recompiles"]
+
+
+def test_gauges_tell_of_warm_up_and_of_the_limit(record):
+    record()
+    model, limit = (
+        torch.compile(double, backend="eager", dynamic=False),
+        torch._dynamo.config.recompile_limit,
+    )
+    model(torch.ones(2))
+    assert (record.total("torch.compile.warm"), record.total("torch.compile.headroom")) == (
+        0,
+        limit - 1,
+    )
+    torch_otel.mark_warm()
+    model(torch.ones(3))
+    assert (record.total("torch.compile.warm"), record.total("torch.compile.headroom")) == (
+        1,
+        limit - 2,
+    )
+
+
+def test_forked_workers_share_a_run_and_no_trace(jobs):
+    jobs.run("serving/forked_workers.py")
+    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    assert report["steps"] == len({step.trace for step in jobs.spans.named("torch.step")}) == 10
+
+
+@pytest.mark.integration
+def test_an_unedited_server_under_opentelemetry_instrument(jobs, receivers):
+    launcher = Path(sys.executable).with_name("opentelemetry-instrument")
+    if not launcher.exists():
+        pytest.skip("needs opentelemetry-distro")
+    receiver, port = receivers("grpc").start(), free_port()
+    variables = receiver.env | {"TORCH_OTEL_OUTPUT_DIR": None, "OTEL_METRIC_EXPORT_INTERVAL": "500"}
+    variables["OTEL_PYTHON_ID_GENERATOR"] = "torch_otel"
+    app = ("--app-dir", (PROGRAMS / SERVER).parent, "server:app", "--port", port, "--no-access-log")
+    jobs.launch(launcher, sys.executable, "-m", "uvicorn", *app, env=variables)
+    wait_for(lambda: is_listening(port))
+
+    def ask(path):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
+        connection.request("GET", path)
+        return connection
+
+    def get(path):
+        assert ask(path).getresponse().status == 200
+
+    for _ in range(10):
+        get("/batched")
+    compiling = ask("/batched?rows=5")
+    wait_for((jobs.folder / "compiling").exists)
+    get("/batched")
+    compiling.getresponse()
+    get("/generate")
+    open_requests = [ask(path) for path in ("/events", "/blocked", "/awaiting")]
+
+    def stuck():
+        get("/health")
+        return len(set(receiver.every_span.named("torch.stall").values("torch.step.route"))) >= 2
+
+    wait_for(stuck)
+    wanted = {line_of(SERVER, name) for name in ("blocked", "awaiting")}
+
+    def hangs():
+        found = {f["location"] for f in report_on(receiver)["findings"] if f["kind"] == "hang"}
+        return len(found) >= 2 and found
+
+    assert wait_for(hangs) == wanted and len(open_requests) == 3
+    wait_for(lambda: spans.total(receiver.requests, "torch.stuck_request.active") == 2)
+    routes = {row["route"]: row["steps"] for row in report_on(receiver)["routes"]}
+    assert (routes["GET /batched"], routes["GET /generate"]) == (12, 1)
+    wait_for(lambda: receiver.spans.named("GET /generate"))
+    found = receiver.spans
+    assert len(found.having("torch.step.slow_reason", "compile_wait")) == 2
+    assert found.named("torch.compile")[-1].trace == found.named("GET /generate")[0].trace
+    assert len({span.id for span in found}) == len(found)
