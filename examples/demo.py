@@ -1,6 +1,6 @@
-"""Two ranks with three troubles, and the report that finds them. It needs no backend.
+"""Two ranks with three troubles, the report that finds them, and a fix that `tune` proves.
 
-It runs on the CPU. With the argument `cuda`, both ranks share the first GPU.
+It needs no backend, and runs on the CPU. With the argument `cuda`, both ranks share the first GPU.
 """
 
 import json
@@ -64,10 +64,19 @@ def train(rank: int, meeting_place: str, device: str) -> None:
     distributed.destroy_process_group()
 
 
-if __name__ == "__main__":
-    print("Training on two ranks; the first run also builds a C++ extension.", file=sys.stderr)
+def run_job(device: str) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    device = sys.argv[1] if sys.argv[1:] else "cpu"
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(train, (f"{folder}/store", device), RANKS)
-    sys.exit(torch_otel_command(["report", "torch-otel-runs"]))
+
+
+if __name__ == "__main__":
+    device = "cuda" if "cuda" in sys.argv else "cpu"
+    if "job" in sys.argv:  # as `tune` starts it, below
+        sys.exit(run_job(device))
+    print("Training on two ranks; the first run also builds a C++ extension.", file=sys.stderr)
+    run_job(device)
+    print("\n$ torch-otel report", flush=True)
+    torch_otel_command(["report", "torch-otel-runs"])
+    print("\n$ torch-otel tune --steps 30 demo.py job", flush=True)
+    sys.exit(torch_otel_command(["tune", "--steps", "30", __file__, "job", device]))

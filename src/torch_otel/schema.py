@@ -147,11 +147,12 @@ IN_FLIGHT = _add("torch.collective.in_flight", "string[]", "From torch's flight 
 PASSED = _add("torch.collective.passed", "string[]", "With it: `group#number` of the last collective that the rank finished in each group.")
 GROUPS = _add("torch.collective.groups", "string[]", "With it: `group=ranks` for groups of up to 64.")
 
-STALL = _add("torch.stall", "span", "A stall of 5 s or more, from its start until now, with the attributes above. It is a child of its step, and is sent again as the stall goes on. Its status is ERROR unless the rank is only known to have waited for its peers for under a minute.")
+STALL = _add("torch.stall", "span", "A stall of 5 s or more, from its start until now, with the attributes above. `rank N` follows the name, as for a step. It is a child of its step, and is sent again as the stall goes on. Its status is ERROR unless the rank is only known to have waited for its peers for under a minute.")
 STUCK_FOR = _add("torch.stuck_request.duration", "double", "On a log record and a `torch.stall` span: the seconds so far of one request that is stuck while its process is not.")
 
 _section("Findings and summaries, for a backend")
-FINDING = _add("torch.finding", "span", "One finding, linked to the step that shows it. A process sends those that it can make by itself, and `report --send` the others.")
+FINDING = _add("torch.finding", "span", "One finding, linked to the step that shows it. A process sends those that it can make by itself, and `report --send` the others. A process sends one again, in the same trace, when its cost has grown fourfold.")
+MESSAGE = _add("message", "string", "The finding's message once more, under a name that Jaeger's page shows before the others.")
 FINDING_PARTS = {
     "kind": ("string", "As in `report --json`."),
     "message": ("string", "What happened."),
@@ -159,7 +160,6 @@ FINDING_PARTS = {
     "rank": ("int", "The rank that it is about, if it is about one."),
     "location": ("string", "`file:line` in the user's own code."),
     "seconds": ("double", "The time that it had cost when it was sent."),
-    "id": ("string", "The same whenever this finding is sent. A process sends it again when its cost has grown fourfold."),
     "trace_id": ("string", "The trace of the linked step, for a backend that shows no links."),
 }
 OF_FINDING = {name: _add(f"{FINDING}.{name}", *declared) for name, declared in FINDING_PARTS.items()}

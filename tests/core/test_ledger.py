@@ -14,6 +14,7 @@ from support.waits import join
 from torch_otel import schema
 
 DELAY = 0.3
+both_recorders = pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
 
 
 class SlowToPickle:
@@ -87,8 +88,9 @@ def times_of(step):
         ("compile", compile_slowly),
     ],
 )
-def test_time_goes_to_one_category_and_to_its_counter(record, category, work):
-    record()
+@both_recorders
+def test_time_goes_to_one_category_and_to_its_counter(record, category, work, native):
+    record(native_tap=native)
     with torch_otel.step():
         work()
     times = times_of(record.spans.one("torch.step"))
@@ -107,8 +109,9 @@ def test_a_step_that_is_not_exported_is_counted(record):
     assert record.total("torch.step.time", {"category": "input"}) >= 0.4
 
 
-def test_a_fetch_between_steps_is_counted_apart(record):
-    record()
+@both_recorders
+def test_a_fetch_between_steps_is_counted_apart(record, native):
+    record(native_tap=native)
     for _ in range(2):
         fetch()
         with torch_otel.step():
@@ -146,8 +149,9 @@ def evaluate(call, seconds):
         ("cpu_contention", hold_the_gil_beside),
     ],
 )
-def test_a_slow_step_has_its_reason(record, reason, fault):
-    record()
+@both_recorders
+def test_a_slow_step_has_its_reason(record, reason, fault, native):
+    record(native_tap=native)
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     compiled(torch.ones(1))
     began = time.monotonic()

@@ -101,7 +101,7 @@ class Receiver:
     @property
     def spans(self):
         """Those that a run folder has too."""
-        return spans.Spans(span for span in self.every_span if span.name not in FOR_BACKENDS)
+        return spans.Spans(span for span in self.every_span if span.kind not in FOR_BACKENDS)
 
     @property
     def logs(self):
@@ -118,7 +118,7 @@ class Receiver:
             for r in b.resource_spans
             for c in r.scope_spans
             for s in c.spans
-            if s.name not in FOR_BACKENDS
+            if s.name.partition(" ")[0] not in FOR_BACKENDS
         ]
 
     def _answer(self, signal, body, headers):

@@ -50,7 +50,11 @@ class SampledRank(Rank):
             self.steps.judge_batch()
             self._lists += self.take_lists()
 
-    def write(self, folder, facts=None, logs=()):
+    def take_logs(self):
         self._timeline.add(self.now, None, RATE)
         samples = {schema.SAMPLES: self._timeline.dumps(0), schema.SAMPLES_OF: 0}
-        super().write(folder, facts, [*self._lists, LogRecord(self.now, "", samples), *logs])
+        lists, self._lists, self._timeline = self._lists, [], Timeline()
+        return [*lists, LogRecord(self.now, "", samples)]
+
+    def write(self, folder, facts=None, logs=()):
+        super().write(folder, facts, [*self.take_logs(), *logs])

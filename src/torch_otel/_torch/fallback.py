@@ -158,8 +158,8 @@ class PythonRecorder:
         self._loose: collections.deque[Call] = collections.deque(maxlen=MAX_LOOSE)
         self._threads: dict[_Thread, weakref.ref[Any]] = {}
         self._local, self._lock = _Local(self._threads), threading.RLock()
-        self._is_reading, self._readings = False, Readings()
-        self.on_collection = self._readings.on_collection
+        self._is_reading, self.readings = False, Readings()
+        self.on_collection = self.readings.on_collection
         # Python fetches each special method through its property, and then calls what that gave.
         note_death = property(operator.attrgetter("local.note_death"))
         self._token_type: Any = type(
@@ -378,8 +378,7 @@ class PythonRecorder:
     def open_step(self, token: int, automatic: bool, thread: int, *_: int) -> bool:
         if token not in self._steps:
             self._steps[token] = _Step()
-        with self._lock:
-            self._readings.open_step(token, thread)
+        self.readings.open_step(token, thread)
         if automatic:
             self._automatic = {thread: token}
         return False
@@ -394,8 +393,7 @@ class PythonRecorder:
     def leave_step(self, token: int, end: int) -> bool:
         self._read_all_logs()
         if step := self._steps.pop(token, None):
-            with self._lock:
-                step.times = self._readings.leave_step(token)
+            step.times = self.readings.leave_step(token)
             self._left[token] = step
         return bool(step and step.has_first_call)
 
@@ -417,15 +415,6 @@ class PythonRecorder:
 
     def take_times(self) -> StepTimes | None:
         return self._last_times
-
-    def begin_pause(self, token: int) -> None:
-        with self._lock:
-            self._readings.set_paused(token, True)
-
-    def end_pause(self, token: int, elapsed: int) -> int:
-        with self._lock:
-            self._readings.set_paused(token, False)
-        return elapsed
 
     def defer_step_end(self) -> bool:
         thread = self._read_own_log()
@@ -453,7 +442,7 @@ class PythonRecorder:
 
     def forget_events(self) -> None:
         self._lock, self._is_reading = threading.RLock(), False
-        self._readings.forget()
+        self.readings.forget()
         self._steps.clear()
         self._left.clear()
         self._loose.clear()

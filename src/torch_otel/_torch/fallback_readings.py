@@ -59,7 +59,7 @@ def _collection_callback(log: collections.deque[tuple[str, int, int]]) -> Any:
 class _OpenStep:
     def __init__(self, thread: int, native_id: int, usage: _Usage) -> None:
         self.thread, self.native_id, self.usage = thread, native_id, usage
-        self.collecting, self.is_paused = 0, False
+        self.collecting = self.collecting_at_pause = 0
 
 
 class Readings:
@@ -69,6 +69,7 @@ class Readings:
         self._log = collections.deque[tuple[str, int, int]](maxlen=_MOST_COLLECTIONS)
         self.on_collection = _collection_callback(self._log)
         self._collecting_since = 0
+        self._lock = threading.RLock()
         self._latest: dict[int, _Usage] = {}  # by the system's thread id
         self._open: dict[int, _OpenStep] = {}  # by token
 
@@ -82,12 +83,15 @@ class Readings:
         return latest
 
     def _count_collections(self) -> None:
-        while self._log:
-            phase, now, thread = self._log.popleft()
-            since, self._collecting_since = self._collecting_since, now if phase == "start" else 0
-            for step in list(self._open.values()) if phase == "stop" and since else ():
-                if step.thread == thread and not step.is_paused:
-                    step.collecting += now - since
+        with self._lock:
+            while self._log:
+                phase, now, thread = self._log.popleft()
+                since, self._collecting_since = (
+                    self._collecting_since,
+                    now if phase == "start" else 0,
+                )
+                for step in list(self._open.values()) if phase == "stop" and since else ():
+                    step.collecting += now - since if step.thread == thread else 0
 
     def open_step(self, token: int, thread: int) -> None:
         self._count_collections()
@@ -96,11 +100,19 @@ class Readings:
         native_id = threading.get_native_id() if is_own else next(ids, None) or 0
         self._open[token] = _OpenStep(thread, native_id, self._usage(native_id))
 
-    def set_paused(self, token: int, is_paused: bool) -> None:
-        """A collection inside a compile or a checkpoint belongs to that."""
+    def begin_pause(self, token: int) -> None:
         self._count_collections()
         if step := self._open.get(token):
-            step.is_paused = is_paused
+            step.collecting_at_pause = step.collecting
+
+    def end_pause(self, token: int, elapsed: int, is_a_fetch: bool) -> int:
+        """The pause's own time. A collection is taken out of a fetch, and belongs to any other."""
+        self._count_collections()
+        if (step := self._open.get(token)) is None:
+            return elapsed
+        if not is_a_fetch:
+            step.collecting = step.collecting_at_pause
+        return max(0, elapsed - (step.collecting - step.collecting_at_pause))
 
     def leave_step(self, token: int) -> StepTimes:
         self._count_collections()
@@ -118,5 +130,6 @@ class Readings:
         )
 
     def forget(self) -> None:
+        self._lock = threading.RLock()
         self._open.clear()
         self._latest.clear()

@@ -199,12 +199,6 @@ class Recorder(Protocol):
     def take_times(self) -> StepTimes | None:
         """Of the step that this thread has just closed. None for most short, uneventful ones."""
 
-    def begin_pause(self, token: int, /) -> None:
-        """Python is timing what the step does from here on, all but its collectives."""
-
-    def end_pause(self, token: int, elapsed: int, /) -> int:
-        """The part of `elapsed` that the recorder has not counted itself."""
-
     def defer_step_end(self) -> bool:
         """True if a region is open here; `on_step_end` is then called when it has ended."""
 
@@ -236,6 +230,12 @@ class Tap(Recorder, Protocol):
 
     def set_open_work(self, memory: Any, /) -> None:
         """Where to show open steps and ranges to the courier, or None."""
+
+    def begin_pause(self, token: int, /) -> None:
+        """Python is timing what the step does from here on, all but its collectives."""
+
+    def end_pause(self, token: int, elapsed: int, /) -> int:
+        """The part of `elapsed` that the tap has not counted itself."""
 
     def add_past_pause(self, token: int, start: int, end: int, /) -> None:
         """Python has timed this stretch, so leave it out of a fetch or a collective around it."""

@@ -43,8 +43,8 @@ class PauseTimer:
         is_training = category == "compile" or (category == "input" and not self._recorders.tap)
         if step and is_training and not step.training_began:
             step.training_began = pause.start
-        if step and (recorder := self._recorders.recorder):
-            recorder.begin_pause(step.token)
+        if step and (reader := self._recorders.tap or self._recorders.python_readings):
+            reader.begin_pause(step.token)
         self._show()
         return pause
 
@@ -57,10 +57,11 @@ class PauseTimer:
         self._show()
         elapsed = monotonic_ns() - start if elapsed is None else elapsed
         if step and not step.ended:
-            recorder = self._recorders.recorder
-            step.add_time(
-                category, recorder.end_pause(step.token, elapsed) if recorder else elapsed
-            )
+            if tap := self._recorders.tap:
+                elapsed = tap.end_pause(step.token, elapsed)
+            elif readings := self._recorders.python_readings:
+                elapsed = readings.end_pause(step.token, elapsed, category == "input")
+            step.add_time(category, elapsed)
         elif step is None and self._steps.count:
             between = self._steps.ledger.between_steps
             between[thread, category] = between.get((thread, category), 0) + elapsed

@@ -10,6 +10,7 @@ from torch_otel_exporters import job_signals
 from .. import safety
 from .._torch import call_hooks
 from .._torch.call_hooks import CallHooks
+from .._torch.fallback_readings import Readings
 from .._torch.recorder import Counts, Recorder, Tap, Wiring
 from .._torch.tap_build import TapBuild, TapUnavailable
 from ..subscribers import Subscribers
@@ -64,6 +65,11 @@ class RecorderManager:
     def lacks_the_tap(self) -> bool:
         """For good, and not only while it is being built."""
         return self.recorder is not None and self.tap is None and self._build is None
+
+    @property
+    def python_readings(self) -> Readings | None:
+        """What stands in for the tap's readings of a step, while there is no tap."""
+        return getattr(self.recorder, "readings", None)
 
     def register(self, region: Region) -> int:
         assert self.recorder is not None

@@ -59,13 +59,16 @@ def span_for(run: Run, finding: Finding, now: int) -> SpanRecord:
         **{name: getattr(finding, name) for name in ("kind", "message", "fix", "rank")},
         "seconds": float(finding.seconds),
         "location": users_line(finding.details.get("location")),
-        "id": id_of(run.id, finding),
         "trace_id": trace_id,
     }
     attributes = {schema.OF_FINDING[name]: value for name, value in parts.items()}
-    attributes |= {schema.RUN_ID: run.id, schema.STACK: finding.details.get("stack")}
+    attributes |= {
+        schema.RUN_ID: run.id,
+        schema.MESSAGE: finding.message,
+        schema.STACK: finding.details.get("stack"),
+    }
     known = {key: value for key, value in attributes.items() if value is not None}
     links = [Link(int(trace_id, 16), int(span_id, 16))] if trace_id else []
     # With its id as the trace id, a search for findings tells which have been sent.
-    ids = int(parts["id"], 16), random_id(8), 0
+    ids = int(id_of(run.id, finding), 16), random_id(8), 0
     return SpanRecord(*ids, schema.FINDING, now, now, known, links=links)

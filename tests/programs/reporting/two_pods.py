@@ -33,7 +33,7 @@ net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linea
 model = torch.nn.parallel.DistributedDataParallel(torch.compile(net, backend=backend))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for number, batch in enumerate(torch.utils.data.DataLoader(Batches(), batch_size=None)):
-    time.sleep(0.1 if rank else 0.02)
+    time.sleep(0.1 if rank else 0.02)  # line: work
     if (rank, number) == (1, steps - 1):
         sys.stdin.readline()  # line: hang
     model(batch).sum().backward()

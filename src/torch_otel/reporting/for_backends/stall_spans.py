@@ -1,6 +1,6 @@
 """A stall as a span, since a trace store shows nothing of a step until that has ended."""
 
-from torch_otel_exporters.records import LogRecord, SpanRecord, random_id
+from torch_otel_exporters.records import Attributes, LogRecord, SpanRecord, random_id
 
 from ... import schema
 
@@ -16,7 +16,7 @@ def seconds_stalled(record: LogRecord) -> float:
     return seconds if seconds >= schema.LEAST_HANG and schema.OPEN_SPAN not in facts else 0.0
 
 
-def span_for(record: LogRecord) -> SpanRecord | None:
+def span_for(record: LogRecord, resource: Attributes) -> SpanRecord | None:
     facts, seconds = record.attributes, seconds_stalled(record)
     activity = facts.get(schema.STALL_ACTIVITY)
     if not seconds or activity in _PAUSES:
@@ -26,6 +26,6 @@ def span_for(record: LogRecord) -> SpanRecord | None:
     ids = record.trace_id or random_id(16), random_id(8), parent
     attributes = {**facts, schema.ERROR_TYPE: "stalled"} if is_error else facts
     times = record.time - round(seconds * 1e9), record.time
-    return SpanRecord(
-        *ids, schema.STALL, *times, attributes, error=record.body if is_error else None
-    )
+    rank = f" rank {resource.get(schema.RANK)}" if resource.get(schema.WORLD_SIZE, 1) > 1 else ""
+    error = record.body if is_error else None
+    return SpanRecord(*ids, schema.STALL + rank, *times, attributes, error=error)
