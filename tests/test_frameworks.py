@@ -112,7 +112,7 @@ def test_serving_puts_each_compile_and_call_under_its_request(jobs):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(get, [*paths[:10], "threaded?rows=13", *paths[10:]], timeout=TIMEOUT))
     folder = jobs.folder / "torch-otel-runs"
-    wait_for(lambda: len(spans.from_folder(folder).named("torch.compiled_region")) == 22)
+    wait_for(lambda: len(spans.from_folder(folder).named("torch.compiled_region")) == 23)
     server.terminate()
     jobs.finish(server, None)
     found = spans.from_folder(folder)

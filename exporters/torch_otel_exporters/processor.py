@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from opentelemetry.context import Context
@@ -14,7 +14,7 @@ from . import credentials, env, folders, settings
 from .client import CourierClient
 from .descriptors import warn
 from .job_signals import reraise_if_from_handler
-from .records import Attributes, Link, SpanEvent, SpanRecord
+from .records import SCOPE, Attributes, Link, SpanEvent, SpanRecord
 from .values import clean_attributes, clean_text
 
 
@@ -73,20 +73,29 @@ class CourierSpanProcessor(SpanProcessor):
         self._courier = CourierClient(config, {})
         self._resource: object = None
         self._failed = False
-        self._left_scope: str | None = None
+        self._take_own: Callable[[SpanRecord], object] | None = None
 
-    def leave_to_another_courier(self, scope: str | None, run_folder: str | None = None) -> None:
-        """Skip the spans of one scope, and put ours into the same run folder. None undoes it."""
-        self._left_scope = scope
+    def share_with(
+        self, take_own: Callable[[SpanRecord], object] | None, run_folder: str | None = None
+    ) -> None:
+        """For `instrument()`, which has a courier with the same destinations. None undoes it.
+
+        That courier knows the job's stacks and totals, so torch-otel's own spans are handed to it.
+        """
+        self._take_own = take_own
         if run_folder and self.config.run_folder:
             self._courier.rename_run("", run_folder)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if record := self._record(span):
+        if not (self._take_own and _is_our_own(span)) and (record := self._record(span)):
             self._courier.open_span(record)
 
     def on_end(self, span: ReadableSpan) -> None:
-        if record := self._record(span):
+        if (record := self._record(span)) is None:
+            return
+        if (take_own := self._take_own) and _is_our_own(span):
+            take_own(record)
+        else:
             self._courier.end_spans([record], important=record.error is not None)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
@@ -97,8 +106,6 @@ class CourierSpanProcessor(SpanProcessor):
 
     def _record(self, span: ReadableSpan) -> SpanRecord | None:
         if span.context is None or not span.context.trace_flags.sampled:
-            return None
-        if span.instrumentation_scope and span.instrumentation_scope.name == self._left_scope:
             return None
         try:
             if span.resource is not self._resource:
@@ -111,6 +118,10 @@ class CourierSpanProcessor(SpanProcessor):
                 self._failed = True
                 warn(f"a span could not be read: {error!r}")
             return None
+
+
+def _is_our_own(span: ReadableSpan) -> bool:
+    return span.instrumentation_scope is not None and span.instrumentation_scope.name == SCOPE
 
 
 def _event_attributes(attributes: Mapping[str, Any]) -> Attributes:

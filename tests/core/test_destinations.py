@@ -46,8 +46,8 @@ def test_the_global_provider_is_used_and_never_replaced(jobs):
         env={"TORCH_OTEL_OUTPUT_DIR": None},
     )
     assert '"name": "work"' in result.stdout
-    (line,) = our_lines(result.stderr)
-    assert "IndependentIdGenerator" in line
+    of_ids, of_the_exporter = our_lines(result.stderr)
+    assert "IndependentIdGenerator" in of_ids and "no OTLP exporter" in of_the_exporter
     assert not (jobs.folder / "torch-otel-runs").exists()
 
 

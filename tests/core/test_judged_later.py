@@ -145,8 +145,7 @@ def test_the_time_of_steps_that_were_not_kept_is_in_the_totals(record, steady):
             next(batches)
     elapsed = time.monotonic() - began
     waited = record.total("torch.step.time", {"category": "input"})
-    is_measured = active.session.services.recorders.tap is not None
-    assert 0.12 <= waited <= elapsed if is_measured else not waited
+    assert 0.12 <= waited <= elapsed
     assert record.total("torch.step.time") >= 0.12 and not later_steps(record)
 
 

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from urllib.parse import unquote
 
 import pytest
 
@@ -200,32 +201,35 @@ def test_alerts_and_dashboard_queries_against_what_we_export(jobs, receivers):
                 **(refusing.env if rank == "1" else {}),
             },
         )
-    # Without a GPU, these two come from the schema and the real encoder.
-    on_gpu = {
+    # This job has no GPU, no stuck request and its tap, so these come from the schema and the encoder.
+    made_up = {
         (instrument, ((schema.DEVICE, 0),)): 1
         for instrument in (schema.MEMORY_ALLOCATED, schema.MEMORY_RESERVED)
     }
+    made_up |= {(schema.STUCK_REQUESTS, ()): 0, (schema.MISSING, (("feature", "lines"),)): 1}
     requests = [
         *spans.requests_in(jobs.runs),
-        otlp_json.metrics_request({schema.RUN_ID: "r", schema.RANK: 0}, on_gpu, 1, 2),
+        otlp_json.metrics_request({schema.RUN_ID: "r", schema.RANK: 0}, made_up, 1, 2),
     ]
     series, count = prometheus.series(requests), prometheus.count
     # A few seconds of imports or of a first compile would stay at their peak, as if stuck.
     brief = re.compile(r'activity="(other|unclear|between).*"|^torch_compile_active.*rank="0"')
     series = [entry for entry in series if not brief.search(entry["series"])]
     passing = ("TorchRecompilingAfterWarmup", "TorchEagerFallback", "TorchTelemetryDropped")
-    lasting = ("TorchCompileStuck", "TorchRankDiverges")
     firing = 'count by (alertname) (ALERTS{{alertname=~"{}",alertstate="firing"}})'.format
     checks = [count(firing("|".join(passing)), 5, 3), count(firing(".+"), 5, 3)]
-    checks += [count(firing("|".join(lasting)), 30, 2), count(firing(".+"), 30, 2)]
+    checks += [count(firing("TorchCompileStuck"), 30, 1), count(firing(".+"), 30, 1)]
+    checks.append(count('ALERTS{service_name="",host_name=""}', 5, 0))
     checks.append(count('ALERTS{torch_distributed_rank="0"}', 30, 0))
-    panels = json.loads((STACK / "dashboard.json").read_text())["panels"]
-    queries = [t["expr"].replace("$run", "r") for panel in panels for t in panel["targets"]]
+    queries = [query for _, query in prometheus.panel_queries("r")]
     # This job has no collectives, so the panels that compare ranks by their waits must stay empty.
     by_waits = re.compile('torch:(own|peers)_work|category="collective"')
     checks += [count(f"count({q})", 10, int(not by_waits.search(q))) for q in queries]
     healthy = [entry for entry in series if 'rank="0"' in entry["series"]]
-    prometheus.check(jobs, (series, checks), (healthy, [count("ALERTS", m, 0) for m in (5, 30)]))
+    growing = prometheus.series(requests, grows=True), [count(firing("TorchRankDiverges"), 30, 1)]
+    prometheus.check(
+        jobs, (series, checks), growing, (healthy, [count("ALERTS", m, 0) for m in (5, 30)])
+    )
 
 
 def one_slow(rank, milliseconds):
@@ -275,8 +279,7 @@ def test_the_rules_and_the_report_come_to_one_verdict(jobs, name):
     assert sorted(set(map(alert_for, uneven))) == alerts
     checks = [prometheus.count(f'ALERTS{{{alert},alertstate="firing"}}', 30, 1) for alert in alerts]
     checks.append(prometheus.count("ALERTS", 30, len(alerts)))
-    panels = json.loads((STACK / "dashboard.json").read_text())["panels"]
-    queries = [t["expr"].replace("$run", "simulated") for p in panels for t in p["targets"]]
+    queries = [query for _, query in prometheus.panel_queries("simulated")]
     checks += [prometheus.count(f"count({query})", 10, 1) for query in queries if "torch:" in query]
     prometheus.check(jobs, (prometheus.series(spans.requests_in(jobs.runs), grows=True), checks))
 
@@ -313,3 +316,30 @@ def test_a_hang_alert_never_names_a_rank_that_waits(jobs, activity, peers, alert
         for labels in ("", alert or "")
     ]
     prometheus.check(jobs, (prometheus.series(requests), checks))
+
+
+def test_every_alert_can_be_routed_and_ends_with_its_cause(jobs):
+    resource = {schema.RUN_ID: "r", schema.SERVICE: "scorer", schema.HOST: "node"}
+    first_compile = tuple(
+        zip(schema.METRICS[schema.COMPILES], ("forward", "compiled", "none", True), strict=True)
+    )
+    points = {(schema.COMPILES, first_compile): 1, (schema.STUCK_REQUESTS, ()): 1}
+    series = prometheus.series([otlp_json.metrics_request(resource, points, 1, 2)])
+    series[1]["values"] = "1x10 0x30"
+    routed = (
+        'ALERTS{{alertname="{}",service_name="scorer",host_name="node",alertstate="firing"}}'.format
+    )
+    checks = [
+        prometheus.count(routed(name), 5, 1)
+        for name in ("TorchRecompilingAfterWarmup", "TorchRequestStuck")
+    ]
+    prometheus.check(jobs, (series, [*checks, prometheus.count("ALERTS", 15, 0)]))
+
+
+def test_the_trace_panels_and_links_name_only_what_we_export():
+    text = unquote((STACK / "dashboard.json").read_text())
+    declared = {entry.name for section in schema.SECTIONS.values() for entry in section}
+    used = set(re.findall(r"\b(?:span|resource)\.([a-z_.]+)", text))
+    assert {schema.STACK, "torch.finding.message"} <= used <= declared
+    sources = (STACK / "grafana-datasources.yaml").read_text()
+    assert set(re.findall(r'"uid": ?"(\w+)"', text)) == {"tempo"} and "uid: tempo" in sources

@@ -61,7 +61,7 @@ def test_exit_leaves_the_rest_for_send(jobs, receiver, fault):
     assert "hunter2" not in str(couriers_of(job.pid)[0].cmdline())
     result = jobs.finish(job)
     (line,) = [line for line in our_lines(result.stderr) if "torch-otel send" in line]
-    assert "52 spans" in line and "hunter2" not in result.stderr
+    assert "hunter2" not in result.stderr
     for file in [*spool_files(jobs), *jobs.runs.rglob("*.jsonl")]:
         assert b"hunter2" not in file.read_bytes() and ".v1." in file.name
         assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
@@ -69,7 +69,8 @@ def test_exit_leaves_the_rest_for_send(jobs, receiver, fault):
     receiver.fault, send = 401, shlex.split(line.partition("torch-otel send ")[2])
     assert "hunter2" not in jobs.cli("send", *send, env=variables, status=1).stderr
     receiver.fault = None
-    assert "Sent 52 spans" in jobs.cli("send", *send, env=variables).stdout
+    sent, count = jobs.cli("send", *send, env=variables).stdout, len(receiver.every_span)
+    assert f"Sent {count} spans" in sent and f" {count} spans were not" in line
     assert len(receiver.spans) == 52 and spool_files(jobs) == []
 
 
@@ -80,8 +81,11 @@ def test_a_refusal_is_named_once_counted_and_not_retried(jobs, receiver, fault):
     assert [command(job, 4) for _ in range(3)] == [False] * 3
     errors = jobs.finish(job).stderr
     assert sum("refused" in line for line in our_lines(errors)) == 1 and "hunter2" not in errors
-    assert dropped(jobs, "refused") == (receiver.attempts["traces"] if fault == "partial" else 16)
-    assert receiver.attempts["traces"] <= 9 and spool_files(jobs) == []
+    offered = receiver.offered_span_ids
+    assert dropped(jobs, "refused") == (
+        receiver.attempts["traces"] if fault == "partial" else len(offered)
+    )
+    assert len(set(offered)) == len(offered) > 16 and spool_files(jobs) == []
     assert receiver.headers[0]["authorization"] == "Bearer hunter2"
 
 

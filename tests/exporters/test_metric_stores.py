@@ -1,6 +1,5 @@
 """How many series a rank makes, and the dashboard and alerts against a real VictoriaMetrics."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -95,9 +94,7 @@ def test_every_query_and_alert_on_victoria_metrics(jobs, store, way):
         return len(ask(store, "torch_step_duration_seconds_count == 40")) == 2
 
     wait_for(has_both_ranks)
-    panels = json.loads((STACK / "dashboard.json").read_text())["panels"]
-    queries = [(panel["title"], t["expr"]) for panel in panels for t in panel["targets"]]
-    empty = {title for title, query in queries if not ask(store, query.replace("$run", "r"))}
+    empty = {title for title, query in prometheus.panel_queries("r") if not ask(store, query)}
     # This job has no GPU, cache or loss. Only a courier sees compiles and stalls while they last.
     passing = {"Long compiles running now", "Ranks that make no progress"}
     passing |= {"Work in a step by phase"}
@@ -108,6 +105,8 @@ def test_every_query_and_alert_on_victoria_metrics(jobs, store, way):
         "Compile caches",
         "Telemetry dropped",
         "Tokens a second",
+        "Stuck requests",
+        "Processes that cannot measure something",
     }
     firing = {name: found for name, query in alerts().items() if (found := ask(store, query))}
     assert firing.keys() == {"TorchRecompilingAfterWarmup", "TorchEagerFallback"}

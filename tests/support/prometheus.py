@@ -86,3 +86,10 @@ def firing(jobs, requests, grows=False):
     assert result.returncode == 0 or "got: {" in output, output
     found = re.findall(r'alertname="(\w+)"(?:, torch_distributed_rank="(\d+)")?', output)
     return {(name, int(rank) if rank else None) for name, rank in found}
+
+
+def panel_queries(run):
+    """The dashboard's queries of Prometheus for one run, each with its panel's title."""
+    panels = json.loads((STACK / "dashboard.json").read_text())["panels"]
+    targets = ((panel["title"], target) for panel in panels for target in panel["targets"])
+    return [(title, t["expr"].replace("$run", run)) for title, t in targets if "expr" in t]

@@ -61,6 +61,12 @@ def _hex_ids(node):
     }
 
 
+def _spans_in(bodies):
+    requests = (MESSAGES[signal].FromString(body) for signal, body in bodies if signal == "traces")
+    groups = (group for request in requests for group in request.resource_spans)
+    return (span for group in groups for scope in group.scope_spans for span in scope.spans)
+
+
 class Receiver:
     """`fault` is None, an HTTP status, "hang", "reset" or "partial"."""
 
@@ -70,6 +76,7 @@ class Receiver:
         self.protocol, self.port, self.fault = protocol, free_port(), None
         self.received, self.headers, self.attempts = [], [], collections.Counter()
         self.url = f"{'https://localhost' if tls else 'http://127.0.0.1'}:{self.port}"
+        self._offered = []
         self._tls, self._max_bytes, self._signals = tls, max_bytes, signals
         self._server, self._decoded, self._decoding = None, [], threading.Lock()
         self.retry_delay, self.reply = 0, b""  # gRPC's RetryInfo, and the body of a 200
@@ -109,21 +116,18 @@ class Receiver:
 
     def span_ids(self):
         """Quick enough for a burst."""
-        bodies = (
-            MESSAGES["traces"].FromString(b) for signal, b in self.received if signal == "traces"
-        )
-        return [
-            s.span_id
-            for b in bodies
-            for r in b.resource_spans
-            for c in r.scope_spans
-            for s in c.spans
-            if s.name.partition(" ")[0] not in FOR_BACKENDS
-        ]
+        spans = _spans_in(self.received)
+        return [span.span_id for span in spans if span.name.partition(" ")[0] not in FOR_BACKENDS]
+
+    @property
+    def offered_span_ids(self):
+        """Of every request, whether it was taken or not."""
+        return [span.span_id for span in _spans_in(self._offered)]
 
     def _answer(self, signal, body, headers):
         self.attempts[signal] += 1
         self.headers.append(headers)
+        self._offered.append((signal, body))
         if self.fault == "hang":
             while self.fault == "hang" and self._server:
                 time.sleep(0.05)

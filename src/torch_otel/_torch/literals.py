@@ -15,7 +15,6 @@ _COMPARISON = re.compile(rf"{_LITERAL}|( (?:==|!=|is|in) )")
 _BEFORE_A_VALUE = re.compile(r"(?:[=!]= .*|Variable\(.*|Observed.*|Error\(.*|\(\*\(.*)$")
 _NAME = re.compile(r"[A-Za-z_][\w.]{0,63}", re.ASCII)
 _DEVICE = "device(type="
-DESCRIPTION = re.compile(r"<(?:str|bytes) of length \d+>")
 
 Text = str | bytes
 

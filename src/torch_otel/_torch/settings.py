@@ -13,8 +13,8 @@ SCALARS = "torch._dynamo.config.capture_scalar_outputs"
 OUTPUT_SHAPES = "torch._dynamo.config.capture_dynamic_output_shape_ops"
 LOGGING = "torch._dynamo.config.reorderable_logging_functions"
 RECURRENT = "torch._dynamo.config.allow_rnn"
-NESTED_BREAKS = "torch._dynamo.config.nested_graph_breaks"
 _MOST_SOURCES = 4  # that are listed one by one
+DEFAULT_RECOMPILE_LIMIT = 8  # an imported log does not say which limit was in force
 
 
 class Setting(NamedTuple):

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from . import untraced
 from .compile_requests import asker
+from .importing import when_imported
 
 _COMPARED_TENSORS = 4  # of one call
+_Call = Callable[[Callable[..., Any], Any, Any], Any]
 
 
 class Summary(NamedTuple):
@@ -21,7 +23,12 @@ class Summary(NamedTuple):
     requires_grad: bool
 
 
-def surround_calls(call: Callable[[Callable[..., Any], Any, Any], Any]) -> None:
+def install(call: _Call) -> None:
+    when_imported("torch._dynamo", lambda: _surround_calls(call))
+    when_imported("torch._inductor.codecache", _keep_headers_in_the_cache)
+
+
+def _surround_calls(call: _Call) -> None:
     """Have each compiled function that is made from now on run as `call(function, args, kwargs)`."""
     from torch._dynamo import eval_frame
 
@@ -72,7 +79,7 @@ def seed() -> None:
     torch.manual_seed(0)
 
 
-def keep_headers_in_the_cache() -> None:
+def _keep_headers_in_the_cache() -> None:
     """Inductor keeps precompiled headers in its default folder, whichever one is chosen (2.8 to 2.16)."""
     module, folder = sys.modules["torch._inductor.codecache"], os.environ["TORCHINDUCTOR_CACHE_DIR"]
     headers = os.path.join(folder, "precompiled_headers")

@@ -66,7 +66,7 @@ class RequestSteps(Adapter):
         noted = {**current, REQUEST_KEY: span}
         if self._makes_steps and not self._steps.ledger.lists.is_training:
             step = self._steps.begin(None, request=Context({**noted, SPAN_KEY: span}))
-            step.attributes = {schema.STEP_SOURCE: "request"}
+            step.is_request, step.attributes = True, {schema.STEP_SOURCE: "request"}
             noted[STEP_KEY], span.end = step.token, functools.partial(_end, span, step)
         # This is never detached, since the span may end in another task. The server drops it with
         # the request's task, or when it leaves the context that it made for the request.
@@ -76,7 +76,7 @@ class RequestSteps(Adapter):
         self._steps.starting_explicit.include(self._give_way, False)
         self._makes_steps = False
         for step in reversed(list(self._steps.open.values())):
-            if step.attributes.get(schema.STEP_SOURCE) == "request":
+            if step.is_request:
                 step.finish_as_no_step()
 
 

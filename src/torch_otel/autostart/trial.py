@@ -97,6 +97,5 @@ def begin(folder: str) -> None:
     random.seed(0)
     when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
     calls = _Calls(folder, plan["steps"])
-    when_imported("torch._dynamo", lambda: trial_hooks.surround_calls(calls.call))
-    when_imported("torch._inductor.codecache", trial_hooks.keep_headers_in_the_cache)
+    trial_hooks.install(calls.call)
     exec(plan["setup"], {})

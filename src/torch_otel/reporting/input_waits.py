@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..watchdog.samples import profiles
 from ..watchdog.samples.sites import Site
 from ..watchdog.samples.timeline import Profile
-from .step_series import Piece, Series
+from .step_series import Piece, Series, seconds_of, step_total
 
 KEEP_WORKERS = (
     "Keep the workers from one epoch to the next: `DataLoader(..., persistent_workers=True)`."
@@ -35,9 +35,7 @@ def starts_workers(series: Series, pieces: Sequence[Piece]) -> list[Piece]:
 def _preparing(series: Series, pieces: Sequence[Piece], of_worker: bool) -> Profile:
     """For each step."""
     sampled = series.sampled(pieces, of_worker)
-    each = sum(piece.seconds * piece.steps for piece in pieces) / (
-        sum(p.steps for p in pieces) or 1
-    )
+    each = seconds_of(pieces) / (step_total(pieces) or 1)
     return profiles.only(profiles.scaled_to(sampled, each), lambda site: site.activity == "input")
 
 

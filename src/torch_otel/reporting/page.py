@@ -15,7 +15,7 @@ from ..safety import printable
 from . import flame_graph, heat_map, memory_chart, text, words
 from .data import Report
 from .run import Process, Row, Run, StepKey
-from .slowdowns import slowdowns
+from .slowdowns import distinct_slowdowns
 from .step_series import looked_into, series_of
 
 _LEFT, _PLOT = 70, 920  # where the plot starts, and its width, in a chart 1,000 wide
@@ -110,8 +110,7 @@ def _step_times(run: Run) -> Values | None:
     ]
     places = {point["step"]: point["x"] for point in points}
     changes = [
-        {"x": places[found.first], "step": found.first.number}
-        for found in {id(found): found for found in slowdowns(run).values()}.values()
+        {"x": places[found.first], "step": found.first.number} for found in distinct_slowdowns(run)
     ]
     # Where there are more steps than pixels, the slowest and the fastest of each few are drawn.
     stride = len(points) // _MAX_POINTS + 1

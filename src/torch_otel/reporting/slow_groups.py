@@ -85,7 +85,7 @@ class _Explainer:
     def __init__(self, process: Process, slow: set[StepKey]) -> None:
         self.series = series = series_of(process)
         self._listed = {piece.key: piece for piece in series.pieces if piece.is_listed}
-        ordinary = [piece for piece in series.warm if not (piece.is_listed and piece.key in slow)]
+        ordinary = series.without(slow)
         self._ordinary = ordinary[:: len(ordinary) // _ORDINARY_STEPS + 1]
         self._usual = series.sampled(self._ordinary)
 
@@ -120,7 +120,7 @@ class _Explainer:
         if (
             reason == "gc"
             and cause
-            and "gc.collect" not in cause.site.call
+            and not cause.site.collects_garbage
             and len(pieces) < _LEAST_REPEATS
         ):
             cause = None  # a collection that starts by itself interrupts whatever line is running
@@ -196,8 +196,7 @@ def _has_same_cause(one: Group, other: Group) -> bool:
     places = [group.site and group.site.location for group in (one, other)]
     if one.blame.reason == "gc":  # those that start by themselves do so on any line
         return (
-            len({bool(group.site and "gc.collect" in group.site.call) for group in (one, other)})
-            == 1
+            len({bool(group.site and group.site.collects_garbage) for group in (one, other)}) == 1
         )
     if any(places) and not all(places):  # on a busy machine, some of them show no line
         return bool(_common_period(one.losses + other.losses))

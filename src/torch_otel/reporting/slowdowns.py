@@ -12,10 +12,12 @@ from . import caches, input_waits, lines
 from .lines import Cause
 from .run import Process, Run, StepKey
 from .step_series import (
+    AVOIDABLE,
     Piece,
     Series,
     blocks_of,
     jobs_in,
+    mean_time_in,
     seconds_of,
     series_of,
     step_total,
@@ -26,8 +28,7 @@ _MOST_BLOCKS, _STEPS_IN_A_BLOCK, _LEAST_BLOCKS = 40, 5, 2
 _SLOWER = 1.2
 _LEAST_SECONDS, _LEAST_SHARE = 0.25, 0.05  # of the loss, and of all steps' time
 # A machine's own speed drifts. Where nothing but the model's usual work grew, it takes more.
-_SLOWER_WITHOUT_A_CAUSE, _LEAST_SHARE_WITHOUT_A_CAUSE, _BUSY_MACHINE = 1.75, 0.15, 0.05
-_CATEGORIES = ("input", "gc", "checkpoint")
+_SLOWER_WITHOUT_A_CAUSE, _LEAST_SHARE_WITHOUT_A_CAUSE = 1.75, 0.15
 _SAMPLES_FOR_A_PRICE = 100
 _COMPARED_STEPS = 50  # on each rank
 
@@ -125,10 +126,6 @@ def _without_spikes(series: Series, block: Sequence[Piece], level: float) -> lis
     return [piece for piece in block if piece.net_seconds / _size(series, piece) <= limit]
 
 
-def _mean(pieces: Sequence[Piece], category: str) -> float:
-    return sum(piece.time_in(category) * piece.steps for piece in pieces) / step_total(pieces)
-
-
 def _grown_ranks(
     job: list[Process], early: list[Piece], late: list[Piece], growth: float
 ) -> list[Process]:
@@ -155,8 +152,8 @@ def _explain(
     if not (early and late):
         return "", None, None
     grown = profiles.excess(series.profile_of_a_step(late), series.profile_of_a_step(early))
-    for category in _CATEGORIES:
-        if _mean(late, category) - _mean(early, category) > growth / 2:
+    for category in AVOIDABLE:
+        if mean_time_in(late, category) - mean_time_in(early, category) > growth / 2:
             if category == "input":
                 return category, None, input_waits.site_of(series, late, early)
             cause = lines.main_cause(series, grown, growth)
@@ -238,7 +235,7 @@ def _priced_by_its_cause(found: Slowdown, early: list[Piece], slower: list[Piece
     if (
         found.cause is None
         or found.ranks
-        or found.reason in _CATEGORIES
+        or found.reason in AVOIDABLE
         or len(early) < _STEPS_IN_A_BLOCK
     ):
         return found
@@ -276,12 +273,12 @@ def _judged(found: Slowdown, early: list[Piece], late: list[Piece]) -> Slowdown 
     )
     if reason == "input" and step_total(early) <= 2 * input_waits.worker_count(series) + 2:
         return None  # the first steps only took the batches that the workers had prepared
-    if not cause and reason not in _CATEGORIES:
+    if not cause and reason not in AVOIDABLE:
         is_large = (
             found.after >= _SLOWER_WITHOUT_A_CAUSE * found.before
             and share >= _LEAST_SHARE_WITHOUT_A_CAUSE
         )
-        if not is_large or series.share_waiting_for_a_cpu(late) > _BUSY_MACHINE:
+        if not is_large or series.is_on_a_busy_machine(late):
             return None
     ranks = [process.rank or 0 for process in grown] if len(grown) < len(found.job) else []
     return found._replace(ranks=ranks, reason=reason, cause=cause, site=site)
@@ -292,3 +289,7 @@ def slowdowns(run: Run) -> dict[Process, Slowdown]:
     """Of each process that takes part in one."""
     found = filter(None, map(_slowdown, jobs_in(run)))
     return {process: slowdown for slowdown in found for process in slowdown.job}
+
+
+def distinct_slowdowns(run: Run) -> list[Slowdown]:
+    return [found for process, found in slowdowns(run).items() if process is found.job[0]]

@@ -12,6 +12,7 @@ from .lines import Cause
 from .run import Process, Run, StepKey
 from .slow_groups import Group, evaluation_steps, slow_groups
 from .step_series import (
+    AVOIDABLE,
     MOST_LOOKED_INTO,
     Piece,
     Series,
@@ -27,7 +28,6 @@ LEAST_SHARE = 0.1
 # So does the work of a library that runs the loop, and work that may be part of the loss.
 _LEAST_SHARE_OF_TENSORS, _LEAST_SHARE_OF_THE_LOOP = 0.17, 0.35
 _LEAST_STEPS, _LEAST_SECONDS, _LEAST_SAMPLES = 10, 0.1, 10
-_CATEGORIES = ("input", "gc", "checkpoint")
 _STALL_FACTOR, _LEAST_STALL = 5, 0.02
 
 
@@ -78,7 +78,7 @@ def _in_category(series: Series, pieces: list[Piece], category: str) -> SteadyCo
     if category == "checkpoint":
         profile = profiles.only(profile, lambda site: site.activity == category)
     else:
-        explicit = profiles.only(profile, lambda site: "gc.collect" in site.call)
+        explicit = profiles.only(profile, lambda site: site.collects_garbage)
         profile = (
             explicit
             if profiles.total(explicit) > seconds / 2
@@ -99,9 +99,10 @@ def _in_python(series: Series, pieces: list[Piece], groups: list[Group]) -> Iter
     whole, samples = seconds_of(pieces), series.sample_count(pieces)
     # Outside training and the model, a step's own code is simply what the step is for.
     has_a_model = series.process.trains or series.loop.lines
-    profile = profiles.only(series.profile(pieces), lines.is_own_work) if has_a_model else {}
+    sampled = series.profile(pieces)
+    profile = profiles.only(sampled, lines.is_own_work) if has_a_model else {}
     # The device went on working for as long as it had work queued, in part while the host waited.
-    waited = profiles.only(series.profile(pieces), lambda site: site.waits_for_device)
+    waited = profiles.only(sampled, lambda site: site.waits_for_device)
     hidden = max(0.0, sum(p.step.queued * p.steps for p in pieces) - profiles.total(waited))
     for cause in lines.causes_in(series, profile):
         alike = [group for group in groups if cause.is_like(group.cause)]
@@ -126,11 +127,11 @@ def _in_python(series: Series, pieces: list[Piece], groups: list[Group]) -> Iter
 
 
 def _of_process(run: Run, process: Process) -> list[SteadyCost]:
-    series, evaluating = series_of(process), evaluation_steps(run, process)
-    pieces = [piece for piece in series.warm if not (piece.is_listed and piece.key in evaluating)]
+    series = series_of(process)
+    pieces = series.without(evaluation_steps(run, process))
     if not series.has_every_step or step_total(pieces) < _LEAST_STEPS or not seconds_of(pieces):
         return []
-    found = list(filter(None, (_in_category(series, pieces, name) for name in _CATEGORIES)))
+    found = list(filter(None, (_in_category(series, pieces, name) for name in AVOIDABLE)))
     groups = [
         group for group in slow_groups(run) if group.series is series and not group.evaluation
     ]
@@ -153,7 +154,7 @@ def _counted(process: Process) -> float:
         for metric in (schema.STEP_SECONDS, schema.BETWEEN_STEPS)
         for t in process.totals_of(metric.name)
     )
-    return sum(total.value for labels, total in totals if labels.get("category") in _CATEGORIES)
+    return sum(total.value for labels, total in totals if labels.get("category") in AVOIDABLE)
 
 
 @caches.remember()

@@ -13,7 +13,7 @@ _LEAST_STEPS, _BLOCKS = 5, 10
 _LEAST_CHANGE = 20e-6  # seconds
 # Two runs of one program differ by more than either shows by itself. So where no category and no
 # line explains a change, the threshold is this many times higher, and again on a busy machine.
-_NOISE_WITHOUT_A_CAUSE, _BUSY_MACHINE = 3, 0.05
+_NOISE_WITHOUT_A_CAUSE = 3
 _LEAST_SHIFT, _MOST_LINES = 0.15, 3  # as a share of the whole change
 _NOT_COMPARED = ("compile", "compile_wait", "cpu_contention", "profiler")
 
@@ -41,13 +41,12 @@ class Steps:
 
     def __init__(self, run: Run) -> None:
         self._series = series = series_of(jobs_in(run)[0][0])
-        evaluating = evaluation_steps(run, series.process)
-        self._pieces = [p for p in series.warm if not (p.is_listed and p.key in evaluating)]
+        self._pieces = series.without(evaluation_steps(run, series.process))
         self.count = step_total(self._pieces)
         self.tokens = sum(piece.step.tokens * piece.steps for piece in self._pieces) / (
             self.count or 1
         )
-        self.is_on_busy_machine = series.share_waiting_for_a_cpu(self._pieces) > _BUSY_MACHINE
+        self.is_on_busy_machine = series.is_on_a_busy_machine(self._pieces)
         self.runs_ahead, self.has_every_step = series.process.may_run_ahead, series.has_every_step
 
     @classmethod

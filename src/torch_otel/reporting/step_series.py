@@ -5,7 +5,7 @@ import collections
 import functools
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import schema
@@ -16,6 +16,8 @@ from . import caches, summary, summary_format
 from .run import Process, Run, StepKey, StepTime
 
 MOST_LOOKED_INTO = 8  # processes, of any number that do the same
+AVOIDABLE = ("input", "gc", "checkpoint")  # the categories that can be a lasting cost
+_BUSY_MACHINE = 0.05  # the share of the time in which steps wait for a CPU
 _LEAST_LISTED = 0.8  # of the steps; a run folder of an earlier release has a sample of short ones
 
 
@@ -57,6 +59,10 @@ def step_total(pieces: Iterable[Piece]) -> int:
 
 def seconds_of(pieces: Iterable[Piece]) -> float:
     return sum(piece.seconds * piece.steps for piece in pieces)
+
+
+def mean_time_in(pieces: Sequence[Piece], category: str) -> float:
+    return sum(p.time_in(category) * p.steps for p in pieces) / (step_total(pieces) or 1)
 
 
 def blocks_of(pieces: Sequence[Piece], most: int, least_steps: int) -> list[list[Piece]]:
@@ -154,6 +160,13 @@ class Series:
     @functools.cached_property
     def usual_tokens(self) -> float:
         return statistics.median_low([piece.step.tokens for piece in self.warm] or [0])
+
+    def without(self, keys: Container[StepKey]) -> list[Piece]:
+        """The warm steps, but for these."""
+        return [piece for piece in self.warm if not (piece.is_listed and piece.key in keys)]
+
+    def is_on_a_busy_machine(self, pieces: Sequence[Piece]) -> bool:
+        return self.share_waiting_for_a_cpu(pieces) > _BUSY_MACHINE
 
     def share_waiting_for_a_cpu(self, pieces: Sequence[Piece]) -> float:
         waited = sum(piece.step.times.cpu_contention * piece.steps for piece in pieces)

@@ -84,7 +84,7 @@ def _call_item(call: Call, step: Step | None) -> _Item:
     parent = call.context.get(SPAN_KEY) if call.context else None
     # A span that was open before its step began lies around the step, not in it.
     if step and (parent is None or (getattr(parent, "start_time", 0) or 0) < step.start_time):
-        parent = step
+        parent = parent if parent is step.parent and step.is_request else step
     return call.lookup_start or call.start, -(call.end or call.lookup_end), parent, call
 
 

@@ -12,6 +12,7 @@ from ... import schema
 from ..._torch import compile_settings, guard_text, literals, skips
 from ..._torch.frames import FrameInfo, split_resume_name
 from ..._torch.guard_tree import LeafFailure
+from ..._torch.settings import DEFAULT_RECOMPILE_LIMIT
 from ...compilation import CacheLookup, Compilation, GraphBreak
 from ...core.tracing.folds import Folds
 from ...core.tracing.span import Span
@@ -52,7 +53,6 @@ _TIMES_OF_PHASES = {
 }
 _LIMIT = re.compile(r"RecompileLimit|CacheLimit|Dynamo (?:recompile|cache) limit exceeded")
 _TOP_SOURCES = 8
-_DEFAULT_LIMIT = 8  # for a log, which does not say
 _SKIPS = {
     skips.DISPATCH_MODE: ("it was called under a dispatch mode", remedies.UNDER_A_MODE),
     skips.NO_TENSORS: ("its first call had no tensor", remedies.WITHOUT_TENSORS),
@@ -247,7 +247,9 @@ class CompileSpan:
         elsewhere = self.limit_elsewhere if 0 < limit < self.limit_elsewhere else 0
         self.span.set_attribute(schema.LIMIT_ELSEWHERE, elsewhere or None)
         if self.explanation:
-            self.explanation.at_the_limit(self.earlier_causes, limit or _DEFAULT_LIMIT, elsewhere)
+            self.explanation.at_the_limit(
+                self.earlier_causes, limit or DEFAULT_RECOMPILE_LIMIT, elsewhere
+            )
             self.show_explanation()
 
     def describe_guards(self, by_type: Mapping[str, int], by_source: Mapping[str, int]) -> Fields:

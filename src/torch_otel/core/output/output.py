@@ -13,7 +13,7 @@ from torch_otel_exporters.client import CourierClient
 from torch_otel_exporters.env import Environment
 from torch_otel_exporters.folders import new_run_id
 from torch_otel_exporters.journal import Journal
-from torch_otel_exporters.records import SCOPE, Attributes, Link, LogRecord
+from torch_otel_exporters.records import Attributes, Link, LogRecord
 from torch_otel_exporters.values import clean_attributes
 
 from ... import launch, safety, schema
@@ -21,7 +21,7 @@ from ..._torch import process_facts, process_group
 from ..steps.open_work import Fate, OpenWork
 from ..steps.sampling import StepIdentity, StepIds, share_of_trace
 from ..tracing.meters import Meters
-from ..tracing.sinks import CourierSink, Sink
+from ..tracing.sinks import CourierSink, ProcessorSink, Sink
 from ..tracing.tracer import Tracer
 from . import app_provider, identity, output_plan
 from .options import Options
@@ -42,6 +42,7 @@ class Output:
     ) -> None:
         self.open_work: OpenWork | None = None
         self.courier: CourierClient | None = None
+        self._processor_sink: ProcessorSink | None = None
         self._options, self._number = options, next(_session_numbers)
         self._group: Callable[[], object] = type(None)  # the process group that was last joined
         self._learning = threading.RLock()
@@ -110,6 +111,9 @@ class Output:
                 f"nothing is exported, as the export process cannot start: {error.strerror or error}"
             )
         sink = CourierSink(self.courier) if self.courier else Sink()
+        if self.courier and self._plan.shared_processor:
+            sink = self._processor_sink = ProcessorSink(self.courier)
+            self._share_with_processor()
         if self.provider is not None:
             from ..tracing import sdk, sdk_sinks
 
@@ -119,13 +123,12 @@ class Output:
 
             sink = sdk.configured_sampler(sink)
         self.tracer.use(sink)
-        self._replace_processor()
 
-    def _replace_processor(self) -> None:
-        """Only our own courier knows of stacks, samples and totals, so our spans go through that."""
-        if self.courier and (processor := self._plan.replaced_processor):
-            processor.leave_to_another_courier(
-                SCOPE, None if self.shares_a_courier else self.run_folder
+    def _share_with_processor(self) -> None:
+        if self._processor_sink:
+            folder = None if self.shares_a_courier else self.run_folder
+            self._plan.shared_processor.share_with(
+                safety.shielded(self._processor_sink.take), folder
             )
 
     @property
@@ -200,7 +203,7 @@ class Output:
                 launch.claim_rank(self.identity.run_id)
             if self.courier and not self.shares_a_courier:
                 self.courier.rename_run(self.identity.run_id, folder)
-                self._replace_processor()
+                self._share_with_processor()
         if self.shares_a_courier:
             self.become_a_job()
 
@@ -247,9 +250,9 @@ class Output:
             self.courier.keep_records(records)
 
     def flush_for_processor(self, timeout: float) -> None:
-        """The app is flushing its provider, whose processor has left our spans to our courier."""
+        """The app is flushing its provider, whose processor hands our spans to our courier."""
         is_ours = threading.current_thread().name == _FLUSH_THREAD
-        if self.courier and self._plan.replaced_processor and not is_ours:
+        if self.courier and self._processor_sink and not is_ours:
             self.courier.flush(min(timeout, self._options.exit_timeout))
 
     def flush(self, deadline: float) -> bool:
@@ -264,8 +267,8 @@ class Output:
         if self._has_claimed_rank:
             launch.release_rank()
         self.tracer.close(end_open_spans=not (has_crashed and self.courier))
-        if self._plan.replaced_processor:
-            self._plan.replaced_processor.leave_to_another_courier(None)
+        if self._processor_sink:
+            self._plan.shared_processor.share_with(None)
         if self.provider is not None:
             is_ours = self._plan.span_exporter is not None
             # At exit the app's provider has a hook of its own, and may have shut down already.

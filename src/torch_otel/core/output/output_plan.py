@@ -34,7 +34,7 @@ class OutputPlan(NamedTuple):
     span_exporter: Any
     is_default: bool  # nothing was configured
     # The provider's `CourierSpanProcessor`, if our courier has all of its destinations.
-    replaced_processor: Any = None
+    shared_processor: Any = None
 
 
 def check_objects(arguments: Mapping[str, Any]) -> None:

@@ -67,6 +67,7 @@ class Step(Block):
     )
     name = schema.STEP
     is_step = True  # False for an automatic one that no optimizer step ended
+    is_request = False  # it stands beside the calls of its server span, and not around them
     wants_detail = follows_set_up = False
     training_began = 0  # the monotonic start of its first compile, or else of its DataLoader
     spans: Sequence[UserSpan] = ()  # the first ones in it, in the order of their starts

@@ -61,6 +61,29 @@ class CourierSink(Sink):
             self._courier.end_spans(records, important)
 
 
+class ProcessorSink(CourierSink):
+    """For a provider with a `CourierSpanProcessor`, which hands our spans back once they have ended.
+
+    So they have whatever the app's other processors added to them.
+    """
+
+    def __init__(self, courier: CourierClient) -> None:
+        super().__init__(courier)
+        self._important: set[int] = set()
+
+    def end(self, span: Span, record: SpanRecord) -> None:
+        if span.sampled and span.important:
+            self._important.add(record.span_id)
+
+    def emit(self, records: Sequence[SpanRecord], important: bool, context: Context | None) -> None:
+        pass
+
+    def take(self, record: SpanRecord) -> None:
+        is_important = record.span_id in self._important or record.error is not None
+        self._important.discard(record.span_id)
+        super().emit([record], is_important, None)
+
+
 class ListSink(Sink):
     """Collects the spans of an imported file."""
 

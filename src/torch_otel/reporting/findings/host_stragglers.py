@@ -11,7 +11,7 @@ from ...watchdog.samples import profiles
 from ...watchdog.samples.timeline import Profile
 from .. import input_waits, lines, words
 from ..run import Process
-from ..step_series import Piece, Series, blocks_of, seconds_of, series_of, step_total
+from ..step_series import Piece, Series, blocks_of, mean_time_in, seconds_of, series_of, step_total
 from .common import Finding
 
 _LEAST_SECONDS, _LEAST_SHARE = 0.003, 0.1  # of a step, as in the alert TorchStraggler
@@ -43,10 +43,6 @@ def _host_work(series: Series, pieces: list[Piece]) -> Profile:
     return profiles.only(series.profile_of_a_step(pieces), lambda s: s.is_host_work(has_device))
 
 
-def _mean(pieces: list[Piece], category: str) -> float:
-    return sum(p.time_in(category) * p.steps for p in pieces) / (step_total(pieces) or 1)
-
-
 def _straggler(own: Series, peer: Series) -> Finding | None:
     if not (own.warm and peer.warm):
         return None
@@ -54,10 +50,10 @@ def _straggler(own: Series, peer: Series) -> Finding | None:
     has_samples = min(series.sample_count(series.warm) for series in (own, peer)) >= _LEAST_SAMPLES
 
     def fetching(series: Series, pieces: list[Piece]) -> float:
-        return _mean(pieces, "input")
+        return mean_time_in(pieces, "input")
 
     def working(series: Series, pieces: list[Piece]) -> float:
-        waited = _mean(pieces, "cpu_contention") if series is own else 0.0
+        waited = mean_time_in(pieces, "cpu_contention") if series is own else 0.0
         return profiles.total(_host_work(series, pieces)) - waited if has_samples else 0.0
 
     # Over blocks of steps, so that one pause makes no straggler, and bursts of slow batches do.

@@ -6,7 +6,7 @@ from ..._torch.stack_marks import ANOMALY_MODE
 from ...watchdog.samples import profiles
 from .. import input_waits, lines, words
 from ..run import Run
-from ..slowdowns import Slowdown, slowdowns
+from ..slowdowns import Slowdown, distinct_slowdowns, slowdowns
 from ..steady_costs import SteadyCost, steady_costs
 from ..step_series import looked_into, seconds_of
 from .common import Finding
@@ -29,7 +29,7 @@ _LEAST_SHARE_ON_THE_HOST = 0.25  # where it is not known how much of it the devi
 
 
 def find_lasting_costs(run: Run) -> Iterator[Finding]:
-    told = list({id(slowdown): slowdown for slowdown in slowdowns(run).values()}.values())
+    told = distinct_slowdowns(run)
     for costs in steady_costs(run):
         cost = costs[0]
         slowdown = slowdowns(run).get(cost.series.process)
@@ -73,9 +73,8 @@ def _about_input(cost: SteadyCost) -> tuple[str, str, str]:
     if not workers:
         text = f"It has no workers, so the loop itself prepares each batch{f', mostly{where}' if where else ''}."
         return text, "no_workers", input_waits.more_workers(cost.series)
-    text = "Its one worker" if workers == 1 else f"Its {workers} workers"
-    text += f" cannot keep up{f'; most of their time is spent{where}' if where else ''}."
-    text = text.replace("their", "its", workers == 1)
+    who, whose = ("Its one worker", "its") if workers == 1 else (f"Its {workers} workers", "their")
+    text = f"{who} cannot keep up{f'; most of {whose} time is spent{where}' if where else ''}."
     return text, "too_few_workers", input_waits.more_workers(cost.series)
 
 
@@ -87,7 +86,7 @@ def _what_is_spent(cost: SteadyCost) -> tuple[str, str | None, dict[str, object]
         text, details["cause"], fix = _about_input(cost)
         return f"{message}. {text}", fix, details
     if cost.site:
-        is_set_off = cost.reason == "gc" and "gc.collect" not in cost.site.call
+        is_set_off = cost.reason == "gc" and not cost.site.collects_garbage
         message += f", {'probably set off ' * is_set_off}{lines.where(cost.site)}"
     return f"{message}.", fix_for(cost.reason, cost.site), details
 
@@ -140,9 +139,5 @@ def _slowdown(found: Slowdown) -> Finding:
         "reason": found.reason or None,
     }
     rank = found.ranks[0] if len(found.ranks) == 1 else None
-    fix = (
-        fix_for(found.reason, found.site)
-        if found.site and "gc.collect" in found.site.call
-        else None
-    )
+    fix = fix_for(found.reason, found.site) if found.site and found.site.collects_garbage else None
     return Finding("slowdown", message, found.seconds, rank, fix, details, needs_floor=True)

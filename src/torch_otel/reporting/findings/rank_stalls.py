@@ -4,10 +4,11 @@ Only durations are compared, never two hosts' clocks.
 """
 
 import collections
-import re
 import statistics
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
+
+from torch_otel_exporters.records import Attributes
 
 from ... import schema
 from .. import host_waits, words
@@ -22,7 +23,6 @@ _AT_RUN_TIME = {
     "autotune": "autotuned a kernel of",
     "triton": "compiled the Triton kernel",
 }
-_BATCH_CHANGE = re.compile(r"(?!self\.)[^;]+\.shape\[0\] changed from (\d+) to (\d+)")
 
 
 class _Loss(NamedTuple):
@@ -90,10 +90,29 @@ def _because(row: Row) -> str:
         return f"{doing} {row.function}"
     if not row.get(schema.RECOMPILE):
         return f"compiled {row.function} for the first time"
-    detail = str(row.get(schema.CAUSE_DETAIL))
-    if rows := _BATCH_CHANGE.fullmatch(detail):
-        detail = f"a batch had {rows[2]} rows instead of {rows[1]}"
-    return f"recompiled because {detail}"
+    changes = row.events_named(schema.CAUSE_EVENT)
+    if len(changes) == 1 and _is_of_the_batch(changes[0]):
+        old, new = changes[0][schema.CAUSE_OLD], changes[0][schema.CAUSE_NEW]
+        return f"recompiled because a batch had {new} rows instead of {old}"
+    return f"recompiled because {row.get(schema.CAUSE_DETAIL)}"
+
+
+def _is_of_the_batch(change: Attributes) -> bool:
+    is_a_first_size = (change.get(schema.CAUSE_ASPECT), change.get(schema.CAUSE_DIMENSION)) == (
+        "size",
+        0,
+    )
+    is_of_the_model = change.get(schema.CAUSE_ROLE) in (
+        "attribute",
+        "parameter",
+        "instance",
+        "state",
+    )
+    return (
+        is_a_first_size
+        and not is_of_the_model
+        and {schema.CAUSE_OLD, schema.CAUSE_NEW} <= change.keys()
+    )
 
 
 def find_rank_stalls(run: Run) -> Iterator[Finding]:

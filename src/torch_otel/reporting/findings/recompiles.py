@@ -17,7 +17,6 @@ from .common import Finding, RankRow, finding_about, group_rows, most_on_one_ran
 
 _SHARED_BY_FUNCTIONS = ("global_state", "backend", "shared_code", "concurrent")
 _MOST_CAUSES = 4  # in a message
-_DEFAULT_LIMIT = 8
 
 
 def _changes(row: Row) -> list[Attributes]:
@@ -47,8 +46,7 @@ def _links(row: Row) -> Iterator[Hashable]:
 
 
 def _is_a_recompile(row: Row) -> bool:
-    has_failed = row.get(schema.OUTCOME) == "failed" or row.get(schema.KIND) == "triton"
-    return bool(row.get(schema.RECOMPILE)) and not has_failed
+    return bool(row.get(schema.RECOMPILE)) and row.get(schema.OUTCOME) != "failed"
 
 
 def by_cause(run: Run) -> list[list[RankRow]]:
@@ -105,7 +103,7 @@ def needed_limit(rows: list[RankRow]) -> int:
             change.get(schema.CAUSE_OLD),
             change.get(schema.CAUSE_NEW),
         } - {None}
-    limit = max(row.get(schema.LIMIT) or _DEFAULT_LIMIT for _, row in rows)
+    limit = max(row.get(schema.LIMIT) or settings.DEFAULT_RECOMPILE_LIMIT for _, row in rows)
     return int(min(max(2 * limit, math.prod(len(each) or 2 for each in cases.values())), 8 * limit))
 
 

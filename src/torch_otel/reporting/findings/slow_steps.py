@@ -18,7 +18,6 @@ _LEAST_VAGUE_EXCESS = 0.2  # the same, where a busy machine alone could be the r
 # Every job logs, saves and collects. That is a finding if it takes this share, or one step this long.
 _LEAST_ROUTINE_SHARE, _LONG_PAUSE = 0.08, 0.5
 _LARGE_BATCH = 5  # times the usual step
-_BUSY_MACHINE = 0.05
 _BECAUSE = {
     "input": "waited for its DataLoader",
     "checkpoint": "was in a checkpoint",
@@ -75,7 +74,7 @@ def _is_worth_telling(group: Group) -> bool:
     slow = {loss.key for loss in group.losses}
     others = [piece for piece in series.warm if piece.key not in slow]
     usual = seconds_of(others) / (step_total(others) or 1)
-    if series.share_waiting_for_a_cpu(others) > _BUSY_MACHINE and longest < 2 * _LONG_PAUSE:
+    if series.is_on_a_busy_machine(others) and longest < 2 * _LONG_PAUSE:
         return False
     extra = statistics.median_high(loss.seconds for loss in group.losses)
     return not (group.is_the_models and extra < _LARGE_BATCH * usual and longest < 2 * _LONG_PAUSE)
