@@ -3,10 +3,12 @@
 import asyncio
 import http.client
 import json
+import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +25,8 @@ from support.backends import is_listening
 from support.jobs import PROGRAMS, TIMEOUT, line_of
 from support.models import compiled, double
 from support.receiver import free_port, wait_for
+from support.simulation import Rank
+from torch_otel.core.steps.step import Step
 from torch_otel.reporting import data
 from torch_otel.reporting.run_builder import build_run
 from torch_otel_exporters import CourierSpanProcessor, IndependentIdGenerator
@@ -67,7 +71,7 @@ def test_with_the_couriers_processor_counts_are_exact_and_no_span_comes_twice(jo
 def test_with_a_stock_exporter_and_a_sampler_summaries_go_where_its_spans_go(receiver):
     module = over_grpc if receiver.protocol == "grpc" else over_http
     url = receiver.url + "/v1/traces" * (module is over_http)
-    provider, model = new_provider(sampler=sampling.ParentBasedTraceIdRatio(0.1)), compiled(double)
+    provider, model = new_provider(sampler=sampling.ParentBasedTraceIdRatio(0)), compiled(double)
     exporter = module.OTLPSpanExporter(endpoint=url, headers={"x-team": "ours"})
     provider.add_span_processor(BatchSpanProcessor(exporter))
     torch_otel.instrument(tracer_provider=provider, exit_timeout=120)
@@ -76,8 +80,9 @@ def test_with_a_stock_exporter_and_a_sampler_summaries_go_where_its_spans_go(rec
     provider.shutdown()
     report, found = report_on(receiver), receiver.spans
     assert [(row["route"], row["steps"]) for row in report["routes"]] == [("GET /score", 200)]
-    assert len({span.id for span in found}) == len(found) and len(found.named("GET")) < 100
+    assert len({span.id for span in found}) == len(found) and not found.named("GET")
     assert spans.total(receiver.requests, "torch.compiled_region.calls") == 200
+    assert report["compiles"] == 1
     assert {headers.get("x-team") for headers in receiver.headers} == {"ours"}
 
 
@@ -108,6 +113,46 @@ def test_each_route_has_its_own_usual_time_and_explicit_steps_take_over(record, 
     heavy, light = report["routes"]
     assert (heavy["steps"], light["steps"], report["steps"]) == (12, 108, 120)
     assert heavy["p99"] >= heavy["p50"] >= 0.049
+
+
+def test_a_request_that_has_ended_gives_later_steps_no_route_and_training_takes_over(record, jobs):
+    record()
+    provider, weight = new_provider(), torch.nn.Parameter(torch.ones(1))
+
+    def train():
+        optimizer = torch.optim.SGD([weight])
+        for _ in range(5):
+            optimizer.step()
+
+    def in_a_thread():
+        serve(provider, 1, "GET /health")
+        serve(provider, 1, "POST /train", train)
+        with torch_otel.step():
+            pass
+
+    ThreadPoolExecutor(1).submit(in_a_thread).result()
+    assert record.spans.named("torch.step").values("torch.step.source") == [
+        "request",
+        *["optimizer"] * 5,
+        "explicit",
+    ]
+    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    assert [(row["route"], row["steps"]) for row in report["routes"]] == [("GET /health", 1)]
+
+
+def test_requests_of_varied_size_are_not_slow_and_a_real_stall_is(jobs):
+    server, sizes = Rank(0, 1), random.Random(0)
+    for number in range(3000):
+        with mock.patch.object(Step, "attributes", {"http.route": "/generate"}):
+            server.step(50 * sizes.lognormvariate(0, 0.7) + 3000 * (number == 2000))
+            server.steps.judge_batch()
+    server.write(jobs.runs, logs=server.steps.judge.take_route_counts())
+    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    (finding,) = report["findings"]
+    assert 2000 in finding["steps"] and len(finding["steps"]) < 4
+    assert (
+        report["routes"][0]["p50"] == report["step_time"]["median"] == pytest.approx(0.05, rel=0.05)
+    )
 
 
 def slow_model():
@@ -166,6 +211,10 @@ def test_gauges_tell_of_warm_up_and_of_the_limit(record):
     )
 
 
+def test_a_forked_worker_does_not_report_its_parents_totals_again(jobs):
+    assert jobs.run("serving/preloaded_workers.py").stdout.split() == ["2", "3"]
+
+
 def test_forked_workers_share_a_run_and_no_trace(jobs):
     jobs.run("serving/forked_workers.py")
     report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
@@ -199,7 +248,7 @@ def test_an_unedited_server_under_opentelemetry_instrument(jobs, receivers):
     get("/batched")
     compiling.getresponse()
     get("/generate")
-    open_requests = [ask(path) for path in ("/events", "/blocked", "/awaiting")]
+    open_requests = [ask(path) for path in (*["/events"] * 70, "/blocked", "/awaiting")]
 
     def stuck():
         get("/health")
@@ -212,7 +261,7 @@ def test_an_unedited_server_under_opentelemetry_instrument(jobs, receivers):
         found = {f["location"] for f in report_on(receiver)["findings"] if f["kind"] == "hang"}
         return len(found) >= 2 and found
 
-    assert wait_for(hangs) == wanted and len(open_requests) == 3
+    assert wait_for(hangs) == wanted and len(open_requests) == 72
     wait_for(lambda: spans.total(receiver.requests, "torch.stuck_request.active") == 2)
     routes = {row["route"]: row["steps"] for row in report_on(receiver)["routes"]}
     assert (routes["GET /batched"], routes["GET /generate"]) == (12, 1)

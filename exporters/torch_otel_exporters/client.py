@@ -116,6 +116,10 @@ class CourierClient:
                 self._send(Kind.FORGET, opened)
         self._open.difference_update(map(_SPAN_ID, spans))
 
+    def keep_unsampled(self, span: SpanRecord) -> None:
+        if not self._send(Kind.UNSAMPLED_SPAN, span.pack()):
+            self.count_dropped(TRACES, 1)
+
     def add_points(self, points: Points) -> None:
         """Hand over what was measured since the last call. What does not fit goes next time."""
         with self._lock:

@@ -69,6 +69,7 @@ class Kind(enum.IntEnum):
     FOLDER_LOGS = 11  # log records, as tuples, that are too many for a backend
     RUN_FOLDER = 12  # its new path, once the ranks have agreed on another run id
     IF_EXIT_IS_CLEAN = 13  # a packed span; the job's exit status will come on the courier's stdin
+    UNSAMPLED_SPAN = 14  # a packed span that is not sent, but that a report must count
 
 
 class Frame(NamedTuple):

@@ -146,6 +146,10 @@ class Batcher:
             for span in map(SpanRecord.unpack, payload):
                 process.open.pop(span.span_id, None)
                 (process.held if watcher and watcher.would_add_to(span) else batch).append(span)
+        elif kind == Kind.UNSAMPLED_SPAN:
+            self.writer.put_spans(
+                self._resource(process), [SpanRecord.unpack(payload)], True, False
+            )
         elif kind == Kind.FORGET:
             for span_id in payload:
                 process.open.pop(span_id, None)

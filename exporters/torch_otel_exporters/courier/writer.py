@@ -111,28 +111,35 @@ class Writer:
         return dropped
 
     def put_spans(
-        self, resource: Attributes, spans: Sequence[SpanRecord], important: bool = False
+        self,
+        resource: Attributes,
+        spans: Sequence[SpanRecord],
+        important: bool = False,
+        is_sampled: bool = True,
     ) -> None:
         if self.listener and spans:
             self.listener.add_spans(resource, spans)
+        sends = is_sampled and not self.config.app_sends_spans
         for first in range(0, len(spans), _SPANS_PER_REQUEST):
-            self._put_some_spans(resource, spans[first : first + _SPANS_PER_REQUEST], important)
+            self._put_some_spans(
+                resource, spans[first : first + _SPANS_PER_REQUEST], important, sends
+            )
 
     def _put_some_spans(
-        self, resource: Attributes, spans: Sequence[SpanRecord], important: bool
+        self, resource: Attributes, spans: Sequence[SpanRecord], important: bool, sends: bool
     ) -> None:
         line = body = b""
         is_encoded = False
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if self._files:
                 line = otlp_json.dumps(otlp_json.spans_request(resource, spans))
-            if self.sender and self.sender.wants(TRACES) and not self.config.app_sends_spans:
+            if self.sender and self.sender.wants(TRACES) and sends:
                 body = self._proto.encode_spans(resource, spans)
             is_encoded = True
         # Halving finds a span that cannot be encoded, and makes requests that fit in a file.
         if len(spans) > 1 and (not is_encoded or max(len(line), len(body)) >= file_size_limit()):
-            self._put_some_spans(resource, spans[: len(spans) // 2], important)
-            self._put_some_spans(resource, spans[len(spans) // 2 :], important)
+            self._put_some_spans(resource, spans[: len(spans) // 2], important, sends)
+            self._put_some_spans(resource, spans[len(spans) // 2 :], important, sends)
         elif not is_encoded:
             self.count_loss("unencodable", TRACES, 1)
         else:

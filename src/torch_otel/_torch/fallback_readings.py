@@ -95,9 +95,11 @@ class Readings:
 
     def open_step(self, token: int, thread: int) -> None:
         self._count_collections()
-        ids = (t.native_id for t in threading.enumerate() if t.ident == thread)
-        is_own = thread == threading.get_ident()
-        native_id = threading.get_native_id() if is_own else next(ids, None) or 0
+        native_id = threading.get_native_id()
+        if thread != threading.get_ident():
+            native_id = next(
+                (t.native_id or 0 for t in threading.enumerate() if t.ident == thread), 0
+            )
         self._open[token] = _OpenStep(thread, native_id, self._usage(native_id))
 
     def begin_pause(self, token: int) -> None:

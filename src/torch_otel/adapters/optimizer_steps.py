@@ -25,7 +25,7 @@ class OptimizerSteps(Adapter):
     def install(self, services: Services) -> None:
         self._steps, self._recorders = services.steps, services.recorders
         self._device, self._tracer, self._output = services.device, services.tracer, services.output
-        self._enabled = services.options.auto_steps
+        self._enabled, self._optimizer_made = services.options.auto_steps, services.optimizer_made
         self._captured: tuple[int, int] | None = None  # when, and the steps that had ended by then
         self._expected: _Optimizers = {}
         self._stepped: _Optimizers = {}
@@ -40,6 +40,7 @@ class OptimizerSteps(Adapter):
             services.crashed.add(self._fail)
 
     def _optimizer_created(self, optimizer: Any) -> None:
+        self._optimizer_made.notify()
         if open_work := self._output.open_work:
             open_work.show_training()
         self._trains = self._steps.ledger.lists.is_training = True

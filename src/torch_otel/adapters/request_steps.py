@@ -10,8 +10,9 @@ from opentelemetry.trace import SpanKind
 from .. import safety, schema
 from .._torch.importing import when_imported
 from ..core.services import Adapter, Services
+from ..core.steps.routes import Request
 from ..core.steps.step import Step
-from ..core.tracing import context
+from ..core.tracing import clock, context
 from ..core.tracing.context import REQUEST_KEY, SPAN_KEY, STEP_KEY
 
 _SDK = "opentelemetry.sdk.trace"
@@ -26,7 +27,7 @@ def _is_a_websocket(attributes: Any) -> bool:
 class RequestSteps(Adapter):
     """Watches the SDK's tracers, since a span processor is not told of spans that are not sampled.
 
-    The program's first `step()` takes over. Requests are then still noted, for the steps' routes.
+    The program's first `step()` or optimizer takes over. Requests are then still noted, for routes.
     """
 
     def install(self, services: Services) -> None:
@@ -34,6 +35,7 @@ class RequestSteps(Adapter):
         self._makes_steps = services.options.auto_steps
         self._cancel = when_imported(_SDK, self._watch_tracers)
         services.steps.starting_explicit.add(self._give_way)
+        services.optimizer_made.add(self._give_way)
 
     def uninstall(self) -> None:
         self._cancel()
@@ -59,15 +61,17 @@ class RequestSteps(Adapter):
         current = context.current()
         outer, trace_id = current.get(REQUEST_KEY), span.get_span_context().trace_id
         is_in_a_step = current.get(STEP_KEY) in self._steps.open
-        if is_in_a_step and (outer is None or outer.get_span_context().trace_id == trace_id):
+        if is_in_a_step and (outer is None or outer.span.get_span_context().trace_id == trace_id):
             return  # a framework and its instrumentation may each make a server span
         if not span.is_recording():  # such a span forgets its name
             span.name, span.update_name = name, functools.partial(setattr, span, "name")
-        noted = {**current, REQUEST_KEY: span}
-        if self._makes_steps and not self._steps.ledger.lists.is_training:
+        request, step = Request(span), None
+        noted = {**current, REQUEST_KEY: request}
+        if self._makes_steps:
             step = self._steps.begin(None, request=Context({**noted, SPAN_KEY: span}))
             step.is_request, step.attributes = True, {schema.STEP_SOURCE: "request"}
-            noted[STEP_KEY], span.end = step.token, functools.partial(_end, span, step)
+            noted[STEP_KEY] = step.token
+        span.end = functools.partial(_end, request, step)
         # This is never detached, since the span may end in another task. The server drops it with
         # the request's task, or when it leaves the context that it made for the request.
         context.attach(Context(noted))
@@ -80,8 +84,9 @@ class RequestSteps(Adapter):
                 step.finish_as_no_step()
 
 
-def _end(span: Any, step: Step, *arguments: Any, **options: Any) -> None:
-    vars(span).pop("end", None)
-    if not step.ended:
+def _end(request: Request, step: Step | None, *arguments: Any, **options: Any) -> None:
+    vars(request.span).pop("end", None)
+    request.end_time = clock.now()
+    if step and not step.ended:
         safety.shielded(step.leave)(None)
-    span.end(*arguments, **options)
+    request.span.end(*arguments, **options)

@@ -6,6 +6,7 @@ the job can look itself, and it can tell which thread or task has the request.
 
 import contextvars
 import gc
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -25,8 +26,8 @@ from ..core.tracing import context
 from ..core.tracing.context import STEP_KEY
 from ..user_code import is_users_file
 
-_TYPICAL_STEPS, _LOOKS_WITHOUT_CHANGE, _MOST_WATCHED = 20, 3, 16
-_LEAST_AWAITED = 15.0  # seconds, before any step has ended that it could be compared with
+_TYPICAL_STEPS, _LOOKS_WITHOUT_CHANGE, _MOST_WATCHED = 20, 3, 64
+_LEAST_AWAITED = 15.0  # seconds, while too few steps have ended that it could be compared with
 
 
 class _Place(NamedTuple):
@@ -63,11 +64,13 @@ def _awaited_frames(task: Any) -> list[Frame]:
     return described(reversed(frames))
 
 
-def _tasks(loop: Any) -> dict[object, _Place]:
-    """By their step's token. Of a request's tasks, the newest in the user's code does its work."""
+def _tasks(loop: Any, streaming: set[Any]) -> dict[object, _Place]:
+    """By their step's token. Of a request's tasks, the newest in the user's code does its work.
+
+    A streamed response may rightly wait for minutes, so its token is added to `streaming` instead.
+    """
     tasks = sys.modules["asyncio"].all_tasks(loop)
     found: dict[object, _Place] = {}
-    streaming = set()  # such a response may rightly wait for its next event for minutes
     for task in sorted(tasks, key=lambda task: (len(task.get_name()), task.get_name())):
         # A task shows its context only from Python 3.12, but the collector always knows it.
         token = next(filter(None, map(_token_in, gc.get_referents(task))), None)
@@ -84,6 +87,7 @@ class StuckRequests(Adapter):
         self._services, self._steps = services, services.steps
         self._loops: dict[int, Any] = {}  # by thread
         self._watched: dict[int, _Watched] = {}  # by token
+        self._streams: set[int] = set()
         self._count = 0
         services.steps.began.add(self._note_loop)
 
@@ -101,9 +105,11 @@ class StuckRequests(Adapter):
     def tick(self, is_once_a_second: bool) -> None:
         if not is_once_a_second or self._steps.ledger.lists.is_training:
             return
-        steps = [
-            step for step in list(self._steps.open.values())[:_MOST_WATCHED] if self._is_late(step)
-        ]
+        self._streams &= self._steps.open.keys()
+        others = (
+            step for step in list(self._steps.open.values()) if step.token not in self._streams
+        )
+        steps = list(filter(self._is_late, itertools.islice(others, _MOST_WATCHED)))
         places = self._places(steps) if steps and not self._services.pauses.is_compiling else {}
         earlier, self._watched = self._watched, {}
         for step in (step for step in steps if step.token in places):
@@ -120,8 +126,11 @@ class StuckRequests(Adapter):
 
     def _limit(self, step: Step) -> float:
         routes = self._steps.judge.routes
-        typical = routes.typical(routes.name_of(step)) or self._steps.sampler.typical
-        return max(schema.LEAST_HANG, _TYPICAL_STEPS * typical / 1e9)
+        route = routes.name_of(step)
+        typical = routes.typical(route) or self._steps.sampler.typical
+        return max(
+            schema.LEAST_HANG, _TYPICAL_STEPS * typical / 1e9, 2 * routes.longest(route) / 1e9
+        )
 
     def _is_late(self, step: Step) -> bool:
         """It is watched for a few looks before its limit. The courier tells of a lone thread."""
@@ -133,7 +142,7 @@ class StuckRequests(Adapter):
         in_pool, tasks = dict(_pool_threads(tops)), dict[object, _Place]()
         for loop in {self._loops.get(step.thread) for step in steps} - {None}:
             with job_signals.suppress(RuntimeError):  # its set of tasks changed meanwhile
-                tasks |= _tasks(loop)
+                tasks |= _tasks(loop, self._streams)
         for step in steps:
             if top := in_pool.get(step.token):
                 places[step.token] = _Place(stack_below(top))
@@ -145,13 +154,16 @@ class StuckRequests(Adapter):
 
     def _tell_if_due(self, step: Step, watched: _Watched) -> None:
         age, (frames, future) = _age(step), watched.place
-        least = _LEAST_AWAITED if future and not self._steps.count else self._limit(step)
+        routes = self._steps.judge.routes
+        route = routes.name_of(step)
+        is_known = routes.typical(route) if route else self._steps.count
+        least = max(self._limit(step), _LEAST_AWAITED if future and not is_known else 0)
         if watched.looks < _LOOKS_WITHOUT_CHANGE or age < max(least, 4 * watched.told_at):
             return
         watched.told_at = age
         facts = {schema.STEP_NUMBER: step.number, schema.STEP_EPOCH: step.epoch}
         known = {**facts, schema.STUCK_FOR: round(age, 3), **stack_attributes(frames)}
-        if route := self._steps.judge.routes.name_of(step):
+        if route:
             known[schema.STEP_ROUTE] = route
         body = f"{schema.STEP} {step.number} has been stuck for {age:.0f} s, at {known[schema.STALL_LOCATION]}"
         step.keep()

@@ -32,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not arguments.send:
         _show(arguments, runs.read(arguments, name))
         return 0
-    from .send_findings import FindingSender
+    from .send_findings import FindingSender, may_still_run
 
     sender, is_first = FindingSender(arguments), True
     while True:
@@ -40,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
             run = runs.read(arguments, name)
             found = _show(arguments, run) if is_first else findings.find(run, complain)
             is_sent = sender.send(run, found)
-            if not (arguments.every and any(process.is_alive for process in run.processes)):
+            if not (arguments.every and may_still_run(run)):
                 return 0 if is_sent else 1
             del run, found
         except CommandError as error:

@@ -48,6 +48,7 @@ class Services:
         self.torch_imported: Subscribers[[]] = Subscribers()
         self.dynamo_imported: Subscribers[[]] = Subscribers()
         self.identity_changed: Subscribers[[]] = Subscribers()  # also once at the start
+        self.optimizer_made: Subscribers[[]] = Subscribers()  # before its automatic step begins
         self.compile_starting: Subscribers[[]] = Subscribers()  # of a frame, before any span
         # With what became of the lookup before it: "reported", "miss", or None if there was none.
         self.compile_began: Subscribers[[Span, str | None]] = Subscribers()

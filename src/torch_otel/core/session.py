@@ -58,7 +58,9 @@ class Session:
             if hasattr(provider := services.output.provider, "__dict__") and hasattr(
                 provider, name
             ):
-                services.patches.observe(provider, name, self._before_provider_flushes)
+                services.patches.observe(
+                    provider, name, self._before_provider_flushes, self._provider_flushed
+                )
         services.steps.starting.add(self._before_step)
         services.compile_starting.add(self._learn_rank)
         for kind in kinds:
@@ -86,9 +88,12 @@ class Session:
         """For the public functions that belong to one adapter. None if its install failed."""
         return next((adapter for adapter in self._adapters if isinstance(adapter, kind)), None)
 
-    def _before_provider_flushes(self, timeout_millis: float = 30_000) -> None:
+    def _before_provider_flushes(self, timeout_millis: float = 30_000) -> float:
         self.services.steps.judge_batch()
-        self.services.output.flush_for_processor(timeout_millis / 1000)
+        return time.monotonic() + min(timeout_millis / 1000, self.services.options.exit_timeout)
+
+    def _provider_flushed(self, _: object, deadline: float | None, *more: Any, **kw: Any) -> None:
+        self.services.output.flush_for_processor(deadline or 0.0)
 
     def _leave_on_purpose(self) -> None:
         if open_work := self.services.output.open_work:

@@ -8,12 +8,17 @@ from .run import Run
 from .step_series import weighted_quantile
 
 
-def by_route(run: Run) -> list[dict[str, Any]]:
-    """Every request counts, and the times are good to 1%. The route with the most time is first."""
-    durations: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+def durations(run: Run) -> dict[str, list[tuple[float, float]]]:
+    """For each route, seconds that are good to 1%, with the number of requests that took them."""
+    found: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     for process in run.processes:
         for (route, bucket), count in process.routes.items():
-            durations[route].append((schema.ROUTE_BUCKET_RATIO**bucket / 1e9, count))
+            found[route].append((schema.ROUTE_BUCKET_RATIO**bucket / 1e9, count))
+    return found
+
+
+def by_route(run: Run) -> list[dict[str, Any]]:
+    """The route with the most time is first."""
     return [
         {
             "route": route,
@@ -22,6 +27,6 @@ def by_route(run: Run) -> list[dict[str, Any]]:
             "p99": weighted_quantile(pairs, 0.99),
         }
         for route, pairs in sorted(
-            durations.items(), key=lambda item: -sum(s * n for s, n in item[1])
+            durations(run).items(), key=lambda item: -sum(s * n for s, n in item[1])
         )
     ]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from .. import schema
 from ..watchdog.samples import profiles
-from . import summary
+from . import routes, summary
 from .run import Process, Run, Times
 from .slow_groups import evaluation_steps
 from .step_series import Piece, Series, looked_into, seconds_of, step_total, weighted_quantile
@@ -31,9 +31,14 @@ def _tokens_per_second(series: Series) -> float:
 
 
 def step_time(run: Run) -> Seconds | None:
-    """Without the first step and those that compiled. Tokens are summed over the ranks."""
+    """Of all requests, or else without the first step and those that compiled.
+
+    Tokens are summed over the ranks.
+    """
     each = looked_into(run)
-    durations = [pair for series in each for pair in _durations(series)]
+    durations = [pair for pairs in routes.durations(run).values() for pair in pairs]
+    if sum(count for _, count in durations) < summary.steps_of_run(run) / 2:
+        durations = [pair for series in each for pair in _durations(series)]
     if not durations:
         return None
     figures = {

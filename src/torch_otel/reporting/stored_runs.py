@@ -12,6 +12,7 @@ from tqdm import tqdm
 from .. import schema
 from ..importers.source import BadInput
 from ..importers.trace_stores import Store
+from . import summary_format
 from .otlp_wire import decode_attributes
 from .run import Run
 from .run_builder import build_run
@@ -36,7 +37,9 @@ class StoredRuns:
 
     @property
     def _window(self) -> tuple[int, int]:
-        return int(time.time() - self._seconds), int(time.time()) + _CLOCKS_MAY_DIFFER
+        """A job that runs now may have sent its last `torch.run` span an hour ago."""
+        reach = self._seconds + summary_format.LONGEST_TRACE + summary_format.LONGEST_INTERVAL
+        return int(time.time() - reach), int(time.time()) + _CLOCKS_MAY_DIFFER
 
     def _fetched(self, found: dict[str, bytes | None], what: str) -> Iterator[bytes]:
         traces = self.store.traces(found)

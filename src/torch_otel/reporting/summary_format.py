@@ -22,6 +22,7 @@ from .run import Note, Row, Total
 
 VERSION = 1
 LONGEST_INTERVAL = 60.0  # seconds between two summaries of a process that is running
+LONGEST_TRACE = 3600  # seconds; a `torch.run` span is sent with each new one
 _CHARACTERS_IN_AN_ATTRIBUTE, _ATTRIBUTES_IN_A_SPAN = 2000, 32
 _MOST_UNPACKED = 256 << 20
 DAMAGED = (msgspec.DecodeError, zlib.error, ValueError, TypeError, LookupError)

@@ -115,4 +115,4 @@ class Summaries:
             yield "an export process was restarted, so up to a minute of steps and compiles is missing"
         if self._slow_steps_left_out:
             steps = words.count(self._slow_steps_left_out, "slow step")
-            yield f"its summaries had no room for {steps}, so findings about slow steps are short"
+            yield f"its summaries had no room for {steps}, so their cost and the 95th percentile may be too low"

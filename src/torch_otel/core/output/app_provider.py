@@ -57,6 +57,11 @@ def _like(exporter: Any, url: str, protocol: str, environment: Environment) -> d
     return found | by_variables | {TRACES: found[TRACES]._replace(url=url)}
 
 
+def samples_nothing(provider: Any) -> bool:
+    sampling = sys.modules.get("opentelemetry.sdk.trace.sampling")
+    return sampling is not None and getattr(provider, "sampler", None) is sampling.ALWAYS_OFF
+
+
 def resource(provider: Any, given: Attributes) -> Attributes:
     """What it says of the service, over what the user has given to us.
 

@@ -249,11 +249,11 @@ class Output:
         if records and self.courier:
             self.courier.keep_records(records)
 
-    def flush_for_processor(self, timeout: float) -> None:
-        """The app is flushing its provider, whose processor hands our spans to our courier."""
+    def flush_for_processor(self, deadline: float) -> None:
+        """The app has flushed its provider, whose processor hands our spans to our courier."""
         is_ours = threading.current_thread().name == _FLUSH_THREAD
         if self.courier and self._processor_sink and not is_ours:
-            self.courier.flush(min(timeout, self._options.exit_timeout))
+            self.courier.flush(max(0.0, deadline - time.monotonic()))
 
     def flush(self, deadline: float) -> bool:
         providers = [p for p in (self.provider, self._plan.meter_provider) if p is not None]

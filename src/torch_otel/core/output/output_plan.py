@@ -92,6 +92,7 @@ def plan(
     if folder or endpoints:
         interval = environment.get("OTEL_METRIC_EXPORT_INTERVAL", env.parse_positive, 60_000.0)
         wants_traces = environment.text("OTEL_TRACES_SAMPLER").lower() != "always_off"
+        wants_traces &= not app_provider.samples_nothing(tracers)
         courier = CourierConfig(
             endpoints=endpoints,
             run_folder=folder and os.path.join(folder, folders.folder_name(run_id)),

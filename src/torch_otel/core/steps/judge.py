@@ -117,6 +117,7 @@ class Judge:
         if step.route and self.sampler.typical:
             usual = self.routes.typical(step.route) or step.without_compiles(duration)
             step.size *= max(1.0, usual / self.sampler.typical)
+            step.spread = self.routes.spread(step.route)
 
     def _decide(self, step: Step, duration: int, reports_detail: bool) -> tuple[bool, bool]:
         """Whether the step itself is worth exporting, and whether its calls and ranges are."""
@@ -125,7 +126,9 @@ class Judge:
             is_first = self._count < FIRST_STEPS
             if is_first or is_chosen(step.number, step.epoch, sampler.stride):
                 return True, True
-        is_long = step.is_step and duration >= min(sampler.keep_from * step.size, ALWAYS_KEPT_NS)
+        is_long = step.is_step and duration >= min(
+            sampler.keep_from * step.size * step.spread, ALWAYS_KEPT_NS
+        )
         is_slow = is_long and sampler.admit_slow(duration, now)
         is_kept = is_slow or step.error is not None
         is_unusual = is_kept or not step.is_step

@@ -176,7 +176,7 @@ class Ledger:
         reason = ""
         if step.beside_compile and _add_wait_for_compile(step, duration, times, sampler):
             reason = "compile_wait"
-        elif duration >= sampler.slow_from * step.size:
+        elif duration >= sampler.slow_from * step.size * step.spread:
             typical = int(sampler.typical * step.size)
             queued = step.on_device.queued if step.on_device else 0
             reason = self._explain(times, duration, typical, measured, queued)

@@ -3,6 +3,8 @@
 import collections
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from torch_otel_exporters.records import Attributes, LogRecord
 from torch_otel_exporters.values import clean_text
@@ -26,6 +28,14 @@ def counts_as_attributes(counts: Mapping[tuple[str, int], int]) -> Attributes:
     }
 
 
+@dataclass
+class Request:
+    """What a context holds under `REQUEST_KEY`. A thread may keep it after the request has ended."""
+
+    span: Any  # the server span, whose name may change until it ends
+    end_time: float = math.inf
+
+
 class Routes:
     def __init__(self) -> None:
         self._recent: dict[str, collections.deque[int]] = {}
@@ -33,8 +43,9 @@ class Routes:
 
     def name_of(self, step: Step) -> str:
         """Empty if the step is in no request."""
-        request = step.outer_context.get(REQUEST_KEY) if step.outer_context else None
-        name = step.attributes.get("http.route") or getattr(request, "name", "")
+        request: Any = step.outer_context.get(REQUEST_KEY) if step.outer_context else None
+        is_in_it = isinstance(request, Request) and step.start_time <= request.end_time
+        name = step.attributes.get("http.route") or (request.span.name if is_in_it else "")
         name = name and clean_text(str(name), _LONGEST_NAME)
         has_room = not name or name in self._recent or len(self._recent) < _MOST_ROUTES
         return name if has_room else "other"
@@ -43,6 +54,17 @@ class Routes:
         """Nanoseconds, or 0 if too few of its steps have ended."""
         ordered = sorted(self._recent.get(route, ()))
         return ordered[(len(ordered) - 1) // 2] if len(ordered) >= _LEAST_HISTORY else 0
+
+    def spread(self, route: str) -> float:
+        """Requests differ in size. The more a route's times vary, the longer one must be to be slow."""
+        ordered = sorted(self._recent.get(route, ()))
+        typical = self.typical(route)
+        return max(1.0, ordered[len(ordered) * 9 // 10] / typical) ** 2 if typical else 1.0
+
+    def longest(self, route: str) -> int:
+        """Of its latest steps. Until one has ended, or while its name is not known, of any route's."""
+        known = [self._recent[route]] if route in self._recent else list(self._recent.values())
+        return max((max(list(recent), default=0) for recent in known), default=0)
 
     def note(self, route: str, duration: int, compiling: int) -> None:
         if route not in self._recent:

@@ -76,6 +76,7 @@ class Step(Block):
     own_time_before = 0  # the rank's own work in that time
     tokens = 0
     size = 1.0  # its tokens over the typical number, if that is more than 1
+    spread = 1.0  # see `Routes.spread`
     slow_reason = route = ""
     beside_compile = 0  # the nanoseconds of it in which another thread or task compiled
     compile_links: tuple[SpanContext, ...] = ()

@@ -9,7 +9,7 @@ from opentelemetry.context import Context
 
 SPAN_KEY: str = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
 STEP_KEY = "torch_otel.step"
-REQUEST_KEY = "torch_otel.request"  # an object whose `name` is that of the server span
+REQUEST_KEY = "torch_otel.request"  # see `Request` in core/steps/routes.py
 NO_CONTEXT = Context()
 
 # The object behind attach() and detach(), and its ContextVar, which the tap reads directly.

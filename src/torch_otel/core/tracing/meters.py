@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -116,7 +117,12 @@ class Meters:
         return new
 
     def after_fork(self) -> None:
+        """The parent goes on reporting what it has counted, so the child starts from zero."""
         self._lock, self._new = threading.RLock(), {}
+        if self._totals:
+            self._totals.clear()
+        if schema.PID in self._rank_labels:
+            self._rank_labels[schema.PID] = os.getpid()
 
 
 def _observe(provider: MeterProvider) -> tuple[Points, Attributes]:

@@ -90,6 +90,8 @@ class ProviderSink(_Filter):
 
     def end(self, span: Span, record: SpanRecord) -> None:
         self._next.end(span, record)
+        if span.important and not (span.sampled or span.parent_id):
+            self._next.keep_unsampled(record)
         if (sdk_span := span.sdk_span) and sdk_span.is_recording():
             sdk_span.update_name(record.name)
             sdk_span.set_attributes(record.attributes)

@@ -31,6 +31,9 @@ class Sink:
         if span.sampled:
             self.emit([record], span.important or span.error is not None, None)
 
+    def keep_unsampled(self, record: SpanRecord) -> None:
+        """A compile or another important span that an app's sampler has dropped."""
+
     def emit(self, records: Sequence[SpanRecord], important: bool, context: Context | None) -> None:
         """Spans that are over, parents first. Important ones are the last to be dropped."""
 
@@ -53,6 +56,9 @@ class CourierSink(Sink):
 
     def announce(self, record: SpanRecord, important: bool) -> None:
         self._courier.open_span(record, important)
+
+    def keep_unsampled(self, record: SpanRecord) -> None:
+        self._courier.keep_unsampled(record)
 
     def emit(self, records: Sequence[SpanRecord], important: bool, context: Context | None) -> None:
         if self._gathering_thread == get_ident() and not important:

@@ -24,6 +24,8 @@ def find_slow_startup(run: Run) -> Iterator[Finding]:
         return
     parts = step_time.startup(run, seconds)
     part = max(parts, key=parts.__getitem__)
+    if part == "other" and any(process.routes for process in run.processes):
+        return  # a server's first step begins only when its first request comes
     process = max(next(iter(run.attempts.values())), key=lambda p: step_time.startup_parts(p)[part])
     own, rows = step_time.startup_parts(process), process.rows[schema.STARTUP]
     location = (

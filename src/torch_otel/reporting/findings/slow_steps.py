@@ -38,6 +38,8 @@ def find_slow_steps(run: Run) -> Iterator[Finding]:
         ]
         if group.blame.reason in VAGUE and not (group.site or group.period):
             losses = [loss for loss in losses if loss.seconds >= _LEAST_EXCESS]
+        if group.blame.reason in VAGUE and group.series and group.series.process.routes:
+            losses = [loss for loss in losses if loss.seconds >= _LONG_PAUSE]  # requests vary
         losses = [loss._replace(seconds=loss.seconds * (1 - group.evaluation)) for loss in losses]
         group = group._replace(losses=losses)
         if losses and _is_worth_telling(group):

@@ -15,6 +15,7 @@ from ..summary_format import Summary
 
 _MOST_BYTES, _MOST_OLD_ROWS = 100_000, 300  # of packed summaries; and of spans from before those
 _SHARE_OF_A_CORE, _SECONDS_AT_ONCE = 0.001, 1.0
+_LEAST_STUCK = 60.0  # seconds; a finding cannot be taken back if the request ends after all
 _GROWTH, _MOST_FINDINGS = 4, 1000
 # These rest on a share of the time or on stack samples, so they must be found twice in a row.
 _UNSETTLED = {"slow_steps", "steady_cost", "slowdown", "memory_growth", "graph_breaks"}
@@ -89,6 +90,9 @@ class OwnFindings:
                 for f in found
                 if _is_its_own(f, process)
             ]
+        found = [
+            f for f in found if f.details.get("reason") != "request" or f.seconds >= _LEAST_STUCK
+        ]
         by_id = {finding_spans.id_of(run.id, finding): finding for finding in reversed(found)}
         spans = []
         for key, finding in by_id.items():

@@ -18,7 +18,7 @@ from .summarizer import Summarizer
 _FIRST_INTERVAL, _USUAL_INTERVAL, _LARGE_JOB = 5.0, 30.0, 64  # seconds, seconds and ranks
 _BYTES_A_SECOND, _BYTES_AROUND_A_SUMMARY = 700, 900
 _EARLY_A_SECOND, _EARLY_AT_ONCE = 0.1, 6  # for flushes and stalls
-_TRACE_BYTES, _TRACE_NS = 2 << 20, 3600 * 10**9  # Tempo allows a trace 5 MB
+_TRACE_BYTES = 2 << 20  # Tempo allows a trace 5 MB
 Send = Callable[[Attributes, Sequence[SpanRecord]], None]
 
 
@@ -51,7 +51,10 @@ class _ProcessReporter:
         packed, resource = summary_format.pack(summary), summary.resource
         identity = {key: resource[key] for key in schema.ON_SPANS if key in resource}
         for attributes in summary_format.to_attributes(packed, self._writer, self._number):
-            if self._trace_bytes > _TRACE_BYTES or now - self._trace_began > _TRACE_NS:
+            if (
+                self._trace_bytes > _TRACE_BYTES
+                or now - self._trace_began > summary_format.LONGEST_TRACE * 1e9
+            ):
                 self._trace, self._trace_began, self._trace_bytes = random_id(16), now, 0
             self._trace_bytes += sum(map(len, attributes.values())) + _BYTES_AROUND_A_SUMMARY
             if self._marked != (state := (self._trace, identity, summary.is_last)):
