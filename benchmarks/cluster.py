@@ -1,6 +1,7 @@
 """Simulated ranks: the cost of a report over many, and the data rate of each in 1,024."""
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -31,11 +32,13 @@ def simulate(folder, ranks):
 
 def an_hour_of(number, milliseconds):
     """The summaries of one of 1,024 ranks. Rank 7 straggles, and rank 500 stalls once a minute."""
-    rank, scale = SampledRank(number, 1024), milliseconds / 25 * (1.2 if number == 7 else 1)
+    rank, usual = SampledRank(number, 1024), milliseconds / 25 * (1.2 if number == 7 else 1)
+    noise = random.Random(number)  # equal times would compress too well
     steps_a_minute = 60_000 // milliseconds
     for step in range(60 * steps_a_minute):
         stall = 900 * (step % steps_a_minute == 50)
-        own = stall * (number == 500)
+        own, scale = stall * (number == 500) + noise.random(), usual * noise.uniform(0.98, 1.02)
+        stall += noise.random()
         rank.train(scale=scale, input_ms=own, wait_ms=milliseconds - 20 * scale + stall - own)
         if step % (5000 // milliseconds) == 0:
             memory = {

@@ -12,7 +12,8 @@ INTRODUCTION = """# Telemetry reference
 
 A span is known by the first word of its name. An attribute that is not known is left out, never
 guessed. Attributes marked † can hold user values or source text; `capture_values=False` drops them.
-*The courier* is [the process that exports a job's data](delivery.md), and *detail ranks* are [the first eight](clusters.md#large-jobs).
+*The courier* is [the process that exports a job's data](delivery.md),
+and *detail ranks* are [the first eight](clusters.md#large-jobs).
 """
 
 

@@ -147,7 +147,7 @@ IN_FLIGHT = _add("torch.collective.in_flight", "string[]", "From torch's flight 
 PASSED = _add("torch.collective.passed", "string[]", "With it: `group#number` of the last collective that the rank finished in each group.")
 GROUPS = _add("torch.collective.groups", "string[]", "With it: `group=ranks` for groups of up to 64.")
 
-STALL = _add("torch.stall", "span", "A stall of 5 s or more, from its start until now, with the attributes above. `rank N` follows the name, as for a step. It is a child of its step, and is sent again as the stall goes on. Its status is ERROR unless the rank is only known to have waited for its peers for under a minute.")
+STALL = _add("torch.stall", "span", "A stall of 5 s or more, from its start until now, with the attributes above. `rank N` follows the name, as for a step. It is a child of its step, and is sent again as the stall goes on. Its status is ERROR, but not in the first minute of a wait for peers, or of a pause before the first step.")
 STUCK_FOR = _add("torch.stuck_request.duration", "double", "On a log record and a `torch.stall` span: the seconds so far of one request that is stuck while its process is not.")
 
 _section("Findings and summaries, for a backend")

@@ -11,11 +11,13 @@ from torch_otel import schema
 from torch_otel.importers import trace_stores
 from torch_otel.importers.source import BadInput
 from torch_otel.reporting import data, summary_format
+from torch_otel.reporting.for_backends import stall_spans
 from torch_otel.reporting.run_builder import build_run
 from torch_otel.reporting.run_folder import read_run
 from torch_otel.reporting.stored_runs import StoredRuns
 from torch_otel_exporters.courier.writer import Occasion
 from torch_otel_exporters.otlp import otlp_json, otlp_proto
+from torch_otel_exporters.records import LogRecord
 
 
 def simulate(folder, milliseconds, steps, numbers=range(3), size=3, slow_share=0.0):
@@ -133,7 +135,12 @@ def jaeger_download(spans):
             "references": [],
             "logs": [],
         }
-        | {"startTime": s.start // 1000, "duration": 0, "processID": "p1", "tags": own}
+        | {
+            "startTime": s.start // 1000,
+            "duration": (s.end - s.start) // 1000,
+            "processID": "p1",
+            "tags": own,
+        }
         for s, own in zip(spans, tags, strict=True)
     ]
     trace = {
@@ -190,8 +197,42 @@ def test_a_search_that_fills_its_limit_is_divided_and_a_part_is_named(receivers,
         for tempo.has_second_api in (False, True):
             run = read()
             assert (run.rank_count, run.warnings) == (6, [])
+        monkeypatch.setattr(trace_stores, "_SEARCH_LIMIT", 2000)
+        tempo.most_results, tempo.most_hours = 100, 24
+        assert read().rank_count == 6
         tempo.finishes_searches, tempo.most_bytes = False, 1
         assert [warning.partition(": ")[2][:20] for warning in read().warnings] == [
             "Tempo did not finish",
             "Tempo gave only a pa",
         ]
+
+
+def test_a_download_without_summaries_is_said_to_be_a_sample(jobs):
+    rank = Rank(0, 1)
+    for _ in range(500):
+        rank.step(20, compile_ms=900 * (rank.steps.count == 300))
+    (jobs.folder / "traces.json").write_text(json.dumps(jaeger_download(rank.spans)))
+    report = json.loads(jobs.cli("report", "traces.json", "--json").stdout)
+    assert not report["complete"] and "which are a sample" in report["warnings"][0]
+    assert [finding["kind"] for finding in report["findings"]] == ["recompiles"]
+
+
+@pytest.mark.parametrize(
+    ("activity", "seconds", "step", "has_stepped", "is_error"),
+    [
+        ("other", 6, 0, False, True),
+        ("other", 6, None, True, True),
+        ("other", 6, None, False, False),
+        ("collective", 6, 9, True, False),
+        ("collective", 96, 9, True, True),
+        ("checkpoint", 96, 9, True, None),
+        ("other", 3, 9, True, None),
+    ],
+)
+def test_a_stall_is_an_error_only_if_it_is_not_an_ordinary_wait(
+    activity, seconds, step, has_stepped, is_error
+):
+    facts = {schema.STALL_ACTIVITY: activity, schema.STALLED_FOR: seconds}
+    facts |= {} if step is None else {schema.STEP_NUMBER: step}
+    span = stall_spans.span_for(LogRecord(10**18, "stuck", facts, 1, 2), {}, has_stepped)
+    assert (span and span.error is not None) == is_error

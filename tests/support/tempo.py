@@ -70,8 +70,9 @@ _MESSAGES = _declare()
 class Tempo:
     def __init__(self, receiver, authorization=None):
         self._receiver, self._authorization = receiver, authorization
-        self.has_second_api, self.finishes_searches, self.searches = True, True, 0
-        self.most_bytes = MAX_BYTES_PER_TRACE
+        self.has_second_api, self.finishes_searches = True, True
+        self.most_bytes, self.most_hours = MAX_BYTES_PER_TRACE, MAX_SEARCH_HOURS
+        self.most_results = 256 * 1024
         self._traces, self._taken, self._lock = collections.defaultdict(list), 0, threading.Lock()
 
     def _stored(self):
@@ -95,9 +96,10 @@ class Tempo:
             return dict(self._traces)
 
     def _search(self, q, start, end, limit=DEFAULT_LIMIT):
-        self.searches += 1
-        if not 0 < int(end) - int(start) <= MAX_SEARCH_HOURS * 3600:
-            return 400, "range specified by start and end exceeds 168h0m0s"
+        if not 0 < int(end) - int(start) <= self.most_hours * 3600:
+            return 400, f"range specified by start and end exceeds {self.most_hours}h0m0s"
+        if int(limit) > self.most_results:
+            return 400, f"limit {limit} exceeds max limit {self.most_results}"
         terms = [
             re.fullmatch(r'(name|span\.[\w.]+) = (".*")', term) for term in q[2:-2].split(" && ")
         ]
@@ -117,8 +119,6 @@ class Tempo:
         return 200, _MESSAGES["SearchResponse"](traces=found[: int(limit)], metrics=jobs)
 
     def _answer(self, path, query):
-        if path == "/api/echo":
-            return 200, "echo"
         if path == "/api/search":
             return self._search(**query)
         folder, _, trace_id = path.rpartition("/")

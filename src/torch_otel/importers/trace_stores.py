@@ -1,5 +1,6 @@
 """Searches and fetches traces through Jaeger's and Tempo's query APIs."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,17 @@ AT_ONCE = 8  # requests
 _TIMEOUT = 120
 _NOT_THERE = (404, 405, 415, 501)  # the last three are what an OTLP port may answer
 # Elasticsearch and Cassandra, behind Jaeger, give no more than 10,000 spans for a search.
-_SEARCH_LIMIT = 2000
-_LONGEST_SEARCH = 167 * 3600  # seconds; Tempo refuses one of more than 168 hours
+_SEARCH_LIMIT, _LEAST_LIMIT = 2000, 20
+_LONGEST_SEARCH, _SHORTEST_SEARCH = (
+    167 * 3600,
+    3600,
+)  # seconds; Tempo refuses one of more than 168 hours
 # What a search found: each trace's id, and the trace itself if the store sends that along.
 Found = dict[str, bytes | None]
+
+
+class _Refused(BadInput):
+    """The store has found fault with a query, and the message has its reason."""
 
 
 class _Api:
@@ -30,6 +38,7 @@ class _Api:
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         self.address = Endpoint(url).address
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self._secrets = [part for value in headers.values() for part in value.split()[-1:]]
         self._session = requests.Session()
         self._session.headers.update({"Accept": "application/json", **headers})
         retries = Retry(
@@ -54,7 +63,10 @@ class _Api:
                 f"it {wish} (HTTP {status}); check the URL, or give --header 'Authorization: ...'"
             )
         if status >= 400 and status not in _NOT_THERE:
-            raise BadInput(f"it answered {path} with HTTP {status}: {reply.text.strip()[:200]}")
+            reason = functools.reduce(
+                lambda text, secret: text.replace(secret, "***"), self._secrets, reply.text
+            )
+            raise _Refused(f"it answered {path} with HTTP {status}: {reason.strip()[:200]}")
         return None if status in _NOT_THERE else reply.content
 
     def decoded(self, kind: type[T], path: str, **query: Any) -> T:
@@ -71,14 +83,31 @@ class Store:
 
     def __init__(self, api: _Api) -> None:
         self.address, self._api = api.address, api
+        self._limit, self._longest = _SEARCH_LIMIT, _LONGEST_SEARCH
         self.problems: set[str] = set()  # the reasons why what was read may be only a part
 
     def search(self, name: str, tags: Mapping[str, str], start: int, end: int) -> Found:
         """Traces with a span of this name and these attributes, between two Unix seconds."""
         found: Found = {}
-        for first in range(start, end, _LONGEST_SEARCH):
-            found |= self._search_whole(name, tags, first, min(first + _LONGEST_SEARCH, end))
+        while start < end:
+            until = min(start + self._longest, end)
+            try:
+                found |= self._search_whole(name, tags, start, until)
+                start = until
+            except _Refused as refusal:
+                if not self._ask_for_less(str(refusal)):
+                    raise
         return found
+
+    def _ask_for_less(self, refusal: str) -> bool:
+        """A Tempo may be set to allow fewer results, or a shorter time, than it does by default."""
+        if "max limit" in refusal and self._limit > _LEAST_LIMIT:
+            self._limit = max(_LEAST_LIMIT, self._limit // 4)
+        elif "range specified" in refusal and self._longest > _SHORTEST_SEARCH:
+            self._longest //= 2
+        else:
+            return False
+        return True
 
     def _search_whole(self, name: str, tags: Mapping[str, str], start: int, end: int) -> Found:
         found, is_full = self._search_once(name, tags, start, end)
@@ -87,7 +116,7 @@ class Store:
                 found |= self._search_whole(name, tags, *half)
         elif is_full:
             self.problems.add(
-                f"more than {_SEARCH_LIMIT:,} traces began in one second, and some were left out"
+                f"more than {self._limit:,} traces began in one second, and some were left out"
             )
         return found
 
@@ -137,7 +166,7 @@ class Jaeger(Store):
     def _search_once(
         self, name: str, tags: Mapping[str, str], start: int, end: int
     ) -> tuple[Found, bool]:
-        query = {"operation": name, "tags": json.dumps(tags), "limit": _SEARCH_LIMIT}
+        query = {"operation": name, "tags": json.dumps(tags), "limit": self._limit}
         query |= {"start": start * 10**6, "end": end * 10**6}
 
         def of_service(service: str) -> list[msgspec.Raw]:
@@ -153,7 +182,7 @@ class Jaeger(Store):
             for traces in lists
             for trace in traces
         }
-        return found, any(len(traces) >= _SEARCH_LIMIT for traces in lists)
+        return found, any(len(traces) >= self._limit for traces in lists)
 
     def trace(self, trace_id: str) -> bytes | None:
         return self._api.get(f"/api/traces/{trace_id}")
@@ -181,9 +210,9 @@ class Tempo(Store):
         terms = " && ".join(
             f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in wanted.items()
         )
-        query = {"q": f"{{ {terms} }}", "start": start, "end": end, "limit": _SEARCH_LIMIT}
+        query = {"q": f"{{ {terms} }}", "start": start, "end": end, "limit": self._limit}
         reply = self._api.decoded(_TempoSearch, "/api/search", **query)
-        is_full = len(reply.traces) >= _SEARCH_LIMIT
+        is_full = len(reply.traces) >= self._limit
         if reply.metrics.completed_jobs < reply.metrics.total_jobs and not is_full:
             self.problems.add("Tempo did not finish a search")
         return dict.fromkeys(trace.whole for trace in reply.traces), is_full
@@ -200,5 +229,8 @@ class Tempo(Store):
 
 
 def connect(url: str, headers: Mapping[str, str]) -> Store:
+    """Each store has a path that the other lacks. Jaeger answers an unknown one with its page."""
     api = _Api(url, headers)
-    return Tempo(api) if (api.get("/api/echo") or b"").strip() == b"echo" else Jaeger(api)
+    if (api.get("/api/services") or b"").lstrip().startswith(b"{"):
+        return Jaeger(api)
+    return Tempo(api)

@@ -43,7 +43,11 @@ class StoredRuns:
 
     def _fetched(self, found: dict[str, bytes | None], what: str) -> Iterator[bytes]:
         traces = self.store.traces(found)
-        return filter(None, tqdm(traces, what, len(found), leave=False, unit=" traces", delay=1))
+        for trace in tqdm(traces, what, len(found), leave=False, unit=" traces", delay=1):
+            if trace and b'"torch.' in trace:
+                yield trace
+            else:
+                self.store.problems.add("the store no longer has some of its traces")
 
     def listed(self) -> list[ListedRun]:
         """The newest first."""

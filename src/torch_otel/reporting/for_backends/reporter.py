@@ -109,9 +109,10 @@ class Reporter:
                 process.has_urgent_news = process.is_stalled = True
             elif record.attributes.get(schema.STALL_ACTIVITY) == "over" and process.is_stalled:
                 process.has_urgent_news, process.is_stalled = True, False
-        self._send(
-            resource, [span for log in logs if (span := stall_spans.span_for(log, resource))]
+        stalls = (
+            stall_spans.span_for(log, resource, process.summarizer.has_stepped) for log in logs
         )
+        self._send(resource, list(filter(None, stalls)))
 
     @safety.shielded
     def set_totals(self, resource: Attributes, points: Points, start: int) -> None:

@@ -6,7 +6,9 @@ from ... import schema
 
 _PAUSES = ("compile", "checkpoint", "profiler", "busy", "idle")
 _WAITS = ("collective", "device")
-_LONG_WAIT = 60.0  # seconds; before then, the peers may be waiting for a checkpoint
+_LONG_WAIT = (
+    60.0  # seconds; before then, a rank may be waiting for a download or a peer's checkpoint
+)
 
 
 def seconds_stalled(record: LogRecord) -> float:
@@ -16,12 +18,13 @@ def seconds_stalled(record: LogRecord) -> float:
     return seconds if seconds >= schema.LEAST_HANG and schema.OPEN_SPAN not in facts else 0.0
 
 
-def span_for(record: LogRecord, resource: Attributes) -> SpanRecord | None:
+def span_for(record: LogRecord, resource: Attributes, has_stepped: bool) -> SpanRecord | None:
     facts, seconds = record.attributes, seconds_stalled(record)
     activity = facts.get(schema.STALL_ACTIVITY)
     if not seconds or activity in _PAUSES:
         return None
-    is_error = activity not in _WAITS or seconds >= _LONG_WAIT
+    is_starting = not has_stepped and schema.STEP_NUMBER not in facts
+    is_error = not (activity in _WAITS or is_starting) or seconds >= _LONG_WAIT
     parent = record.span_id if schema.STEP_NUMBER in facts else 0
     ids = record.trace_id or random_id(16), random_id(8), parent
     attributes = {**facts, schema.ERROR_TYPE: "stalled"} if is_error else facts

@@ -56,6 +56,7 @@ class Summarizer:
     def __init__(self, resource: Attributes) -> None:
         self.resource = resource
         self.has_done_something = False  # a process that only imported torch sends nothing
+        self.has_stepped = False
         self._steps = StepThinning()
         self._last_seen = self._totals_since = self._sampled_at = 0
         self._points: Points = {}
@@ -135,6 +136,7 @@ class Summarizer:
                 self._last_seen = max(self._last_seen, record.time)
             if schema.STEPS_NUMBERS in facts:
                 self._steps.add(facts)
+                self.has_stepped = True
             elif schema.OPEN_SPAN in facts:
                 self._open_work = [n for n in self._open_work if n.time == note.time] + [note]
             elif schema.SAMPLES in facts:
