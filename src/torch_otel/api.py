@@ -187,7 +187,7 @@ def trace_handler(save_to: str | os.PathLike[str] | None = None) -> Callable[[An
 
 
 def run_folder() -> str | None:
-    """Of the latest session, even if it has ended."""
+    """The run folder of the latest session, even if that has ended."""
     session = active.session
     return session.services.output.run_folder if session else _run_folder
 

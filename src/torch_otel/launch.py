@@ -8,13 +8,10 @@ from torch_otel_exporters import job_signals
 from torch_otel_exporters.folders import folder_name, private_temp_folder
 
 VARIABLE, RANK_HOLDER = "TORCH_OTEL_LAUNCH", "TORCH_OTEL_LAUNCH_RANK"
-TRIAL, TRIAL_FILE = (
-    "TORCH_OTEL_LAUNCH_TRIAL",
-    "trial.json",
-)  # the folder of a trial of `tune`, and its plan
-MARKS = (
-    "TORCH_OTEL_LAUNCH_MARKS"  # for autostart/on_path/sitecustomize.py, which cannot import this
-)
+TRIAL = "TORCH_OTEL_LAUNCH_TRIAL"  # It names the folder of a trial of `tune`.
+TRIAL_FILE = "trial.json"  # This file in that folder holds the trial's plan.
+# autostart/on_path/sitecustomize.py spells this name too, since it cannot import this module.
+MARKS = "TORCH_OTEL_LAUNCH_MARKS"
 # How far a process got.
 PYTHON, LAUNCHER, DISABLED, RECORDED = "python", "launcher", "disabled", "recorded"
 # Rank, local rank and world size. Torchrun, Ray Train and Kubeflow all set the first three.
@@ -31,7 +28,7 @@ class Launch(NamedTuple):
 
     name: str
     run_id: str  # empty if the command is itself one rank of a launcher's
-    folder: str  # the working one
+    folder: str  # the working directory
 
     @property
     def marks(self) -> str:

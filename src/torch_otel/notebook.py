@@ -40,17 +40,8 @@ def report() -> Report:
     # Another process does the reading, so this one neither grows nor imports the libraries.
     with tempfile.TemporaryDirectory() as scratch:
         page = Path(scratch, "report.html")
-        command = [
-            children.interpreter(),
-            "-X",
-            "utf8",
-            "-m",
-            "torch_otel",
-            "report",
-            folder,
-            "--html",
-            str(page),
-        ]
+        command = [children.interpreter(), "-X", "utf8", "-m", "torch_otel"]
+        command += ["report", folder, "--html", str(page)]
         result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
         if result.returncode:
             raise RuntimeError(result.stderr.strip())

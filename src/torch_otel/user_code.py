@@ -5,7 +5,8 @@ import os
 import re
 import sys
 
-_NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
+OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, OUR_FOLDER, "<")
 _LAUNCHERS = ("torch-otel", "torchrun")
 # The standard library of the Python that made a run, and the code that Inductor writes.
 _NOT_BY_THE_USER = r"/lib/python3\.\d+t?/|/\w\w/c\w{51}\.py$"

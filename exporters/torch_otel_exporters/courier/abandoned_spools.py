@@ -11,7 +11,7 @@ from ..records import TRACES
 from ..settings import MEGABYTE
 from .spool import FILE_NAME, size_on_disk
 
-ROOM = 4  # times the limit of one process's spool
+ROOM = 4  # Abandoned spools may take this many times the limit of one process's spool.
 
 
 class _Abandoned(NamedTuple):
@@ -56,7 +56,8 @@ def prune(own_folder: str, own_limit: int, tell: Callable[[str], None]) -> None:
     """Delete the oldest of the spools beside this one, until the rest fit."""
     root, limit = Path(own_folder).parents[1], ROOM * own_limit
     spools = sorted(spool for spool in _find(root) if spool.folder != Path(own_folder))
-    excess, spans, runs = sum(spool.size for spool in spools) - limit, 0, list[str]()
+    excess = sum(spool.size for spool in spools) - limit
+    spans, runs = 0, list[str]()
     for spool in spools:
         if excess > 0:
             with contextlib.suppress(OSError):

@@ -14,22 +14,15 @@ def to_deltas(request: dict[str, Any], sent: Sent) -> None:
         process = [
             pair for pair in resource if pair.get("key") == "service.instance.id"
         ] or resource
-        for metric in (
-            m for scope in group.get("scopeMetrics", ()) for m in scope.get("metrics", ())
-        ):
+        scopes = group.get("scopeMetrics", ())
+        for metric in (metric for scope in scopes for metric in scope.get("metrics", ())):
             data = metric.get("sum") or metric.get("histogram") or {}
             if data.get("aggregationTemporality") != _CUMULATIVE:
                 continue
             data["aggregationTemporality"] = _DELTA
             for point in data.get("dataPoints", ()):
-                key = repr(
-                    (
-                        process,
-                        metric["name"],
-                        point.get("attributes"),
-                        point.get("startTimeUnixNano"),
-                    )
-                )
+                labels, start = point.get("attributes"), point.get("startTimeUnixNano")
+                key = repr((process, metric["name"], labels, start))
                 earlier, sent[key] = sent.get(key), dict(point)
                 if earlier:
                     _subtract(point, earlier)

@@ -69,6 +69,9 @@ class Answer(NamedTuple):
         return f"{self.cause}: {self.detail}" if self.detail else self.cause
 
 
+_UNREADABLE_TLS_FILE = Answer(Verdict.RETRY, "a TLS certificate or key file cannot be read")
+
+
 class Transport(Protocol):
     """A connection to one signal's endpoint, which takes OTLP protobuf requests."""
 
@@ -166,7 +169,7 @@ class _Http:
         if endpoint.compression != "none":
             self._headers["content-encoding"] = endpoint.compression
         identity: Any = (endpoint.client_certificate, endpoint.client_key)
-        # Once: looking for proxies in the environment takes longer than a request.
+        # This is done once, since looking for proxies in the environment is slower than a request.
         self._settings = self._session.merge_environment_settings(
             endpoint.url,
             proxies={},
@@ -198,7 +201,7 @@ class _Http:
             # The exception's text holds the URL, and so perhaps credentials.
             return Answer(Verdict.RETRY, "connection failed", _mismatch(repr(error), endpoint))
         except OSError:
-            return Answer(Verdict.RETRY, "a TLS certificate or key file cannot be read")
+            return _UNREADABLE_TLS_FILE
         return self._interpret(response)
 
     def _interpret(self, response: Any) -> Answer:
@@ -247,7 +250,7 @@ class _Grpc:
         try:
             self._channel = self._channel or self._open_channel()
         except OSError:
-            return Answer(Verdict.RETRY, "a TLS certificate or key file cannot be read")
+            return _UNREADABLE_TLS_FILE
         (service,) = otlp_proto.REQUESTS[self._signal].DESCRIPTOR.file.services_by_name.values()
         try:
             call = self._channel.unary_unary(f"/{service.full_name}/Export")

@@ -18,7 +18,7 @@ def includes(native_id: int) -> bool:
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.native_id = threading.get_native_id()  # which takes a system call each time
+        self.native_id = threading.get_native_id()  # It is kept, since each read is a system call.
         self.is_one = includes.__wrapped__(self.native_id)
 
 
@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=this_thread.__init__)  # type: ignore[misc]
 
 
 def callers_context() -> contextvars.Context | None:
-    """That of the `backward()` call which this thread works for. Older torch does not keep it."""
+    """The context of the `backward()` call that this thread works for. Older torch has none."""
     native = sys.modules["torch"]._C
     found = native._get_obj_in_tls("context") if native._is_key_in_tls("context") else None
     return found if isinstance(found, contextvars.Context) else None

@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 
 from torch_otel_exporters import job_signals
 
-from ..user_code import is_users_file
+from ..user_code import OUR_FOLDER, is_users_file
 from . import profiler
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 class Circumstances(NamedTuple):
-    """Holds nothing of the program's alive."""
+    """The state around one compile. It keeps none of the program's objects alive."""
 
     modes: dict[str, str]  # global state, by its name in torch's docs
     owners: dict[str, weakref.ref[Any]]  # the modules and `self`, by guard source
@@ -101,7 +100,9 @@ def _backend(backend: Any) -> str:
 
 
 def is_torchs(file: str) -> bool:
-    return file.startswith((os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep, _OURS))
+    """Whether the file is in torch's package, or in ours."""
+    torch_folder = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+    return file.startswith((torch_folder, OUR_FOLDER))
 
 
 def _callers() -> Iterator[FrameType]:

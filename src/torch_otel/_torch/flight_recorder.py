@@ -24,7 +24,7 @@ def _is_finished(entry: Dump) -> bool:
 
 
 def _is_part_of(entry: Dump, batch: Dump) -> bool:
-    """Or a collective before it, which has finished if the batch has."""
+    """Whether the entry is a call in the batch, or a collective before a batch that has finished."""
     if not entry.get("is_p2p"):
         return _is_finished(batch)
     is_of_sends = batch["profiling_name"].endswith(":coalesced")
@@ -64,7 +64,10 @@ def _describe(entry: Dump) -> str:
 
 
 def _passed(dump: Dump) -> dict[str, int]:
-    """By the group's name. Its id in `pg_status` means nothing to other ranks."""
+    """The number of the last collective that this rank has passed in each group.
+
+    The key is the group's name, since its id in `pg_status` means nothing to other ranks.
+    """
     passed: dict[str, int] = {}
     collectives = [entry for entry in dump.get("entries") or () if not entry.get("is_p2p")]
     for entry in collectives:

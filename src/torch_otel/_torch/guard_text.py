@@ -82,9 +82,9 @@ def full_source(source: str) -> str:
 
 
 def first_variable(expression: str) -> str | None:
-    for match in _PATH.finditer(
-        _STRING.sub(lambda s: "'" + "0" * (len(s[0]) - 2) + "'", expression)
-    ):
+    # Quoted text is blanked out, at the same length, so that no word in it is taken for a name.
+    masked = _STRING.sub(lambda quoted: "'" + "0" * (len(quoted[0]) - 2) + "'", expression)
+    for match in _PATH.finditer(masked):
         is_call = expression[match.end() : match.end() + 1] == "("
         name = expression[match.start() : match.end()]
         if is_call:

@@ -49,7 +49,7 @@ def distance(failures: Sequence[LeafFailure]) -> tuple[int, int]:
 
 
 def age(compile_id: str | None) -> int:
-    """Least for a function's newest compile."""
+    """A sort key that puts a function's newest compile first."""
     return -int(re.findall(r"\d+", f"0 {compile_id}")[-1])
 
 
@@ -187,14 +187,12 @@ class Diagnosis:
                 continue
             self.checks += 1
             if not leaf(value):
-                is_tensor = "TENSOR_MATCH" in kind and isinstance(
-                    value, sys.modules["torch"].Tensor
-                )
+                checks_a_tensor = "TENSOR_MATCH" in kind
+                is_tensor = checks_a_tensor and isinstance(value, sys.modules["torch"].Tensor)
                 tensor = (str(value.dtype), value.requires_grad) if is_tensor else None
-                failed.append(
-                    LeafFailure(source, next(iter(leaf.verbose_code_parts()), ""), tensor)
-                )
-                if source != "L":  # the next are not safe to run without this one
+                text = next(iter(leaf.verbose_code_parts()), "")
+                failed.append(LeafFailure(source, text, tensor))
+                if source != "L":  # The later checks are safe to run only if this one passes.
                     break
         return failed
 

@@ -18,7 +18,7 @@ _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def figures(error: BaseException) -> dict[str, int]:
-    """In bytes. There are none for any other error."""
+    """The figures of an out-of-memory error, in bytes. Any other error has none."""
     if type(error).__name__ != "OutOfMemoryError" or not error.args:
         return {}
     found = {name: re.search(pattern, str(error.args[0])) for name, pattern in _FIGURES.items()}

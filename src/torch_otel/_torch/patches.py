@@ -36,7 +36,7 @@ class Patches:
             safety.say_once(f"{name} cannot be recorded with this version of torch ({error})")
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        getattr(owner, name)
+        getattr(owner, name)  # This raises if the attribute does not exist in this torch.
         self._made.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
         setattr(owner, name, replacement)
 
@@ -71,11 +71,8 @@ class Patches:
         self, owner: Any, name: str, enter: Callable[..., Any], leave: Callable[[Any], object]
     ) -> None:
         """Call `enter` with the arguments before a function, and `leave` with its result after, come what may."""
-        original, enter, leave = (
-            getattr(owner, name),
-            safety.shielded(enter),
-            safety.shielded(leave),
-        )
+        original = getattr(owner, name)
+        enter, leave = safety.shielded(enter), safety.shielded(leave)
 
         @functools.wraps(original)
         @untraced.mark_frame_only

@@ -33,7 +33,7 @@ def default_gpu_backend() -> str | None:
     c10d = dist.distributed_c10d
     if not hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
         return "nccl"
-    dist.Backend._ensure_backend_registered("nccl")  # which is when it chooses
+    dist.Backend._ensure_backend_registered("nccl")  # Torch chooses as it registers the backend.
     return "nccl" if "nccl" in c10d._FR_SELF_RECORDING_BACKENDS else "nccl2"
 
 

@@ -13,7 +13,8 @@ SCALARS = "torch._dynamo.config.capture_scalar_outputs"
 OUTPUT_SHAPES = "torch._dynamo.config.capture_dynamic_output_shape_ops"
 LOGGING = "torch._dynamo.config.reorderable_logging_functions"
 RECURRENT = "torch._dynamo.config.allow_rnn"
-_MOST_SOURCES = 4  # that are listed one by one
+_BUILDER = "torch._dynamo.variables.builder"
+_MOST_SOURCES = 4  # Up to this many sources are listed one by one.
 DEFAULT_RECOMPILE_LIMIT = 8  # an imported log does not say which limit was in force
 
 
@@ -30,24 +31,21 @@ def exists(name: str) -> bool:
 
 def is_listed(name: str, source: str, dimension: int) -> bool:
     """Whether a list of sources has this one. Before torch 2.13 an entry names no dimension."""
-    builder = sys.modules["torch._dynamo.variables.builder"]
+    builder = sys.modules[_BUILDER]
     check = getattr(builder, "is_dynamic_source" if name == DYNAMIC else "is_unbacked_source", None)
     return bool(check and check(*(source, dimension)[: check.__code__.co_argcount]))
 
 
 def listing(name: str, sources: Sequence[tuple[str, int | None]]) -> Setting | None:
     """For these sources and dimensions. Many that differ only by an index become one expression."""
-    takes_dimensions = hasattr(
-        sys.modules.get("torch._dynamo.variables.builder"), "_parse_source_entry"
-    )
+    takes_dimensions = hasattr(sys.modules.get(_BUILDER), "_parse_source_entry")
     if not exists(name) or any(not source or set(source) & set(", ") for source, _ in sources):
         return None
     entries = []
     for source, dimension in sources:
         # Torch also tries each entry as a regular expression, and raises if it is not a valid one.
-        if len(sources) > _MOST_SOURCES or not re.fullmatch(
-            r"(?:\[\d+\]|\['\w+'\]|[\w.])+", source
-        ):
+        is_plain = re.fullmatch(r"(?:\[\d+\]|\['\w+'\]|[\w.])+", source)
+        if len(sources) > _MOST_SOURCES or not is_plain:
             source = re.sub(r"\\\[('?)\d+'?\\\]", r"\\[\1[0-9]+\1\\]", re.escape(source)) + "$"
         entries.append(source + f":{dimension}" * (takes_dimensions and dimension is not None))
     return Setting(name, ",".join(dict.fromkeys(entries)))

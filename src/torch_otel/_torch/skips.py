@@ -55,7 +55,7 @@ def watch_calls(patches: Patches, called: Callable[[Any], object]) -> None:
 
 
 def call_has_tensors() -> bool:
-    """Of the compiled function's call that this thread is in."""
+    """Whether the compiled call that this thread is in was given any tensor."""
     import torch
 
     def holds_one(value: Any, depth: int) -> bool:

@@ -66,13 +66,11 @@ def compiled_part(frames: Sequence[tuple[str, int, str]]) -> int | None:
     """
     start = None
     for index, (file, _, function) in enumerate(frames):
-        if file.endswith("_dynamo/eval_frame.py") and function.endswith("compile_wrapper"):
+        if not file.endswith("_dynamo/eval_frame.py"):
+            continue
+        if function.endswith("compile_wrapper"):
             start = index + 1 if start is None else start
-        elif (
-            start is not None
-            and file.endswith("_dynamo/eval_frame.py")
-            and function.rpartition(".")[2] == "_fn"
-        ):
+        elif start is not None and function.rpartition(".")[2] == "_fn":
             called = frames[index + 1][0] if frames[index + 1 :] else file
             if not is_users_file(called):
                 return None

@@ -102,9 +102,8 @@ class TracedGraph:
         """Whether a size or a number that Dynamo made dynamic became a constant again, and on which line."""
         fake = self._input(source)
         sizes = getattr(fake, "shape", ())
-        node = getattr(
-            fake if dimension is None or dimension >= len(sizes) else sizes[dimension], "node", None
-        )
+        number = fake if dimension is None or dimension >= len(sizes) else sizes[dimension]
+        node = getattr(number, "node", None)
         if node is None or not node.expr.is_number:
             return False, None
         where = node.shape_env.replacements_slocs.get(node._expr)
@@ -126,7 +125,7 @@ class TracedGraph:
         )
 
     def nodes(self) -> Iterator[Any]:
-        """Those of higher-order operators' bodies included."""
+        """Every node, including those in the bodies of higher-order operators."""
         import torch
 
         module = self._graph.graph.owning_module
@@ -135,7 +134,7 @@ class TracedGraph:
         return (node for graph in (self._graph.graph, *bodies) for node in graph.nodes)
 
     def _nodes_at(self, place: Place | None) -> Iterator[Any]:
-        """All of them, for no place."""
+        """The nodes that were traced on this line, or every node if no place is given."""
         ending = place and f'File "{place.file}", line {place.line},'
         for node in self.nodes():
             trace = node.meta.get("stack_trace") or ""

@@ -39,9 +39,8 @@ def _surround_calls(call: _Call) -> None:
         if not (inspect.isfunction(made) and asker(context)):
             return made
 
-        @functools.wraps(
-            made
-        )  # this also copies what tells Dynamo to trace the target in its place
+        # `wraps` also copies the attribute that tells Dynamo to trace the target in its place.
+        @functools.wraps(made)
         @untraced.mark_frame_only
         def surrounded(*args: Any, **kwargs: Any) -> Any:
             return call(made, args, kwargs)

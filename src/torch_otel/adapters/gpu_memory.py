@@ -37,7 +37,9 @@ class GpuMemory(Adapter):
             self._poll.join(min(_WAIT_AT_A_FLUSH, max(0.0, deadline - time.monotonic())))
 
     def _read(self, device_type: str) -> None:
-        services, reserved_on, most_allocated = self._services, {}, 0
+        services = self._services
+        reserved_on: dict[int, int] = {}
+        most_allocated = 0
         try:
             for index in range(accelerator.device_count(device_type)):
                 allocated, reserved = self._memory(device_type, index)
@@ -53,13 +55,9 @@ class GpuMemory(Adapter):
         if open_work := services.output.open_work:
             open_work.show_device_memory(most_allocated)
         if reserved_on:
-            known, services.device.index = (
-                services.device.index,
-                max(reserved_on, key=reserved_on.__getitem__),
-            )
-            if known != services.device.index and (
-                gpu := accelerator.gpu(device_type, services.device.index)
-            ):
+            known = services.device.index
+            services.device.index = fullest = max(reserved_on, key=reserved_on.__getitem__)
+            if fullest != known and (gpu := accelerator.gpu(device_type, fullest)):
                 keys = schema.GPU_MODEL, schema.GPU_UUID, schema.GPU_CAPACITY
                 services.output.add_facts(dict(zip(keys, gpu, strict=True)))
 

@@ -54,11 +54,8 @@ class Lifetime(Adapter):
 
     def _ending_in_order(self, is_certain: bool) -> None:
         """Without this span, a last step that failed would be taken for the program's end."""
-        steps, tracer, courier = (
-            self._services.steps,
-            self._services.tracer,
-            self._services.output.courier,
-        )
+        steps, tracer = self._services.steps, self._services.tracer
+        courier = self._services.output.courier
         attributes, now = steps.identity.attributes, clock.now()
         if steps.judge.has_failed_step and is_certain:
             tracer.start(schema.EXIT, None, None, attributes, important=True).end()

@@ -20,7 +20,8 @@ from .._torch.importing import when_imported
 from ..core import active
 
 _COMPARED_CALLS, _MOST_CALLS = 64, 100_000
-_MOST_CALLS_IN_A_STEP = 256  # after which a job that records gradients is taken to have no steps
+# After this many calls without a step, a job that records gradients is taken to have no steps.
+_MOST_CALLS_IN_A_STEP = 256
 _WAIT_FOR_RANKS = 10  # seconds
 
 
@@ -67,10 +68,8 @@ class _Calls:
         api.uninstrument()
         safety.shielded(self._save)()
         # A peer may still be in the last step's collective. A barrier could meet another call.
-        deadline, ranks = (
-            time.monotonic() + _WAIT_FOR_RANKS,
-            int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-        )
+        deadline = time.monotonic() + _WAIT_FOR_RANKS
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         while (
             len(glob.glob("calls-*", root_dir=self._folder)) < ranks and time.monotonic() < deadline
         ):

@@ -13,7 +13,7 @@ from .._torch.device_self_test import Workload
 from .common import FAIL, NOTE, OK, Check
 
 _STEPS, _TOLERANCE = 10, 0.05
-_TICKS = 1.2  # seconds, in which everything that we do in the background has had a turn
+_BACKGROUND_ROUND = 1.2  # In this many seconds, each of our background tasks has run once.
 
 
 def _spans_of(work: Callable[[], object]) -> list[Any]:
@@ -79,7 +79,7 @@ def _check_window(workload: Workload) -> Check:
 def _check_capture(workload: Workload) -> Check:
     def empty_step() -> None:
         with scopes.step():
-            time.sleep(_TICKS / 2)
+            time.sleep(_BACKGROUND_ROUND / 2)
 
     def during_capture() -> None:
         empty_step()

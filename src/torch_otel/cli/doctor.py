@@ -25,6 +25,7 @@ from . import device_checks
 from .common import FAIL, NOTE, OK, Check, CommandError, configure
 
 _BUILD_WAIT = 600
+_TAP = "native tap (our C++ extension)"
 
 
 def _check_tap() -> Check:
@@ -32,13 +33,10 @@ def _check_tap() -> Check:
         build = TapBuild()
         build.start(retry=True)
         if build.load(_BUILD_WAIT) is None:
-            return NOTE, "native tap (our C++ extension): still being built"
+            return NOTE, f"{_TAP}: still being built"
     except (TapUnavailable, OSError) as error:
-        return (
-            NOTE,
-            f"native tap (our C++ extension): {error}. {WITHOUT_THE_TAP}",
-        )
-    return OK, f"native tap (our C++ extension): {build.library}"
+        return NOTE, f"{_TAP}: {error}. {WITHOUT_THE_TAP}"
+    return OK, f"{_TAP}: {build.library}"
 
 
 def _check_hooks(native: bool) -> Iterator[Check]:
@@ -54,11 +52,10 @@ def _check_hooks(native: bool) -> Iterator[Check]:
             yield FAIL, "instrument() did nothing; is OTEL_SDK_DISABLED set?"
             return
         self_test.compile_and_call()
-        yield (
-            (OK, "courier (the export process): wrote a run folder")
-            if api.flush(30)
-            else (FAIL, "courier (the export process): it did not answer")
-        )
+        if api.flush(30):
+            yield OK, "courier (the export process): wrote a run folder"
+        else:
+            yield FAIL, "courier (the export process): it did not answer"
         hooks = session.services.recorders.hooks
         status = session.services.patches.status | (hooks.patches.status if hooks else {})
         api.uninstrument()
@@ -67,19 +64,13 @@ def _check_hooks(native: bool) -> Iterator[Check]:
         (FAIL, f"hook for {name}: {problem}") for name, problem in status.items() if problem
     )
     seen = {span.name.partition(" ")[0] for span in exporter.get_finished_spans()}
-    wanted = [
-        schema.COMPILE,
-        schema.GUARDS,
-        schema.REGION,
-        schema.PREGRAPH,
-        *[schema.LOOKUP] * native,
-    ]
-    missing = [name for name in wanted if name not in seen]
-    yield (
-        (FAIL, f"a test compile gave no {', '.join(missing)}")
-        if missing
-        else (OK, f"a test compile gave {', '.join(wanted)}")
-    )
+    wanted = [schema.COMPILE, schema.GUARDS, schema.REGION, schema.PREGRAPH]
+    if native:
+        wanted.append(schema.LOOKUP)
+    if missing := [name for name in wanted if name not in seen]:
+        yield FAIL, f"a test compile gave no {', '.join(missing)}"
+    else:
+        yield OK, f"a test compile gave {', '.join(wanted)}"
     yield from ((FAIL, f"internal error in {where}") for where in safety.errors)
 
 
@@ -112,7 +103,7 @@ def _check_endpoint(signal: str, endpoint: Endpoint) -> Check:
 
 
 def _ignored_variables(options: Options, environment: Environment) -> list[str]:
-    """Those that nothing asks for when a session is planned."""
+    """The `OTEL_*` variables that are set, but that nothing reads when a session is planned."""
     output_plan.plan(options, collections.defaultdict(type(None)), environment, "doctor")
     output_plan.span_limits(environment)
     output_plan.given_resource(None, environment)
@@ -126,13 +117,11 @@ def _ignored_variables(options: Options, environment: Environment) -> list[str]:
 
 def _checks(arguments: argparse.Namespace) -> Iterator[Check]:
     options, endpoints, environment = configure(arguments)
-    tap = (
-        _check_tap() if options.native_tap else (NOTE, "native tap (our C++ extension): turned off")
-    )
+    tap = _check_tap() if options.native_tap else (NOTE, f"{_TAP}: turned off")
     self_test.load_torch()
     yield OK, f"torch {process_facts.version()} on Python {platform.python_version()}"
     if arguments.device:  # for a bug report, so without this machine's paths and addresses
-        yield (OK, "native tap (our C++ extension): built") if tap[0] == OK else tap
+        yield (OK, f"{_TAP}: built") if tap[0] == OK else tap
         yield from device_checks.checks()
         if device_type := device_self_test.available_type():
             yield from _check_collectives(device_type)

@@ -62,7 +62,7 @@ class Importer:
             limits = options.max_spans, options.capture_values, options.capture_text
             logs = [(log.rank, log_to_spans(log, *limits)) for log in log_reader.read(source)]
             if not any(spans for _, spans in logs):
-                raise BadInput("it is a TORCH_TRACE log with no compiles in it")
+                raise BadInput(log_reader.NO_COMPILES)
             for rank, spans in logs:
                 self._put_whole(source, {schema.RANK: rank}, spans)
 

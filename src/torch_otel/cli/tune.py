@@ -81,7 +81,7 @@ def _as_data(outcome: Outcome) -> dict[str, Any]:
 
 
 def _edit(finding: Finding) -> str | None:
-    """A setting has had its trial."""
+    """The finding's fix, unless that is a setting, which a trial has tried already."""
     return None if finding.details.get("settings") else finding.fix
 
 
@@ -148,9 +148,8 @@ def main(arguments: argparse.Namespace) -> int:
             return trial
 
         outcome = search.search(run)
-    print(
-        json.dumps(_as_data(outcome), indent=2)
-        if arguments.json
-        else "\n".join(map(printable, _as_text(outcome)))
-    )
+    if arguments.json:
+        print(json.dumps(_as_data(outcome), indent=2))
+    else:
+        print("\n".join(map(printable, _as_text(outcome))))
     return int(bool(outcome.best.error))

@@ -41,6 +41,10 @@ class TooLarge(BadInput):
     """Nothing more of the outermost file is read."""
 
 
+def _over_the_size_limit() -> TooLarge:
+    return TooLarge(f"it unpacks to more than {MAX_UNPACKED >> 30} GiB")
+
+
 class Member(NamedTuple):
     """One unpacked file. It can be read only until the next is asked for."""
 
@@ -63,7 +67,7 @@ class _Meter:
         self._progress(used - self._used)
         self._used = used
         if total > MAX_UNPACKED:
-            raise TooLarge(f"it unpacks to more than {MAX_UNPACKED >> 30} GiB")
+            raise _over_the_size_limit()
         if total > max(_ALWAYS_ALLOWED, MAX_PACKING_RATIO * (self._size or used)):
             raise TooLarge(f"it unpacks to more than {MAX_PACKING_RATIO} times its size")
 
@@ -138,12 +142,12 @@ def _members(
     try:
         for inner_name, size, inner in files:
             if size > MAX_UNPACKED:
-                raise TooLarge(f"it unpacks to more than {MAX_UNPACKED >> 30} GiB")
+                raise _over_the_size_limit()
             if not PurePosixPath(inner_name).name.startswith("."):  # such as macOS adds
                 yield from _members(f"{name}/{inner_name}", inner, kind, depth + 1, meter, [])
     except _DAMAGE as error:
         raise BadInput(f"its {kind} data ends early or is damaged ({error})") from None
-    except (NotImplementedError, RuntimeError) as error:  # the second: it has a password
+    except (NotImplementedError, RuntimeError) as error:  # A password gives RuntimeError.
         raise BadInput(f"its {kind} data cannot be read ({error})") from None
     if warnings:
         raise BadInput(warnings[0])

@@ -82,6 +82,7 @@ def read(source: Source) -> tuple[Attributes, list[SpanRecord]]:
     numbers = re.findall(r"\d{1,9}", re.sub(rf" \(\d+\)|{PACKED_ENDING}", "", source.path.name))
     if not numbers:
         raise BadInput("a flight recorder dump does not hold its rank, so its name must end in it")
+    rank = int(numbers[-1])
     groups = dump["pg_config"].values()
     size = max((len(re.findall(r"\d+", group.get("ranks", ""))) for group in groups), default=0)
     pending = flight_recorder.in_flight(dump)[:_MAX_CHILDREN]
@@ -92,17 +93,8 @@ def read(source: Source) -> tuple[Attributes, list[SpanRecord]]:
     trace_id, root_id = (int.from_bytes(os.urandom(length), "big") for length in (16, 7))
     start = min((entry["time_created_ns"] for entry in pending), default=end)
     attributes = clean_attributes(flight_recorder.state(dump))
-    spans = [
-        SpanRecord(
-            trace_id,
-            root_id,
-            0,
-            f"{schema.FLIGHT_RECORD} rank {int(numbers[-1])}",
-            start,
-            end,
-            attributes,
-        )
-    ]
+    root_name = f"{schema.FLIGHT_RECORD} rank {rank}"
+    spans = [SpanRecord(trace_id, root_id, 0, root_name, start, end, attributes)]
     for span_id, entry in enumerate(pending, root_id + 1):
         facts = {
             schema.COLLECTIVE: flight_recorder.operation(entry),
@@ -110,11 +102,9 @@ def read(source: Source) -> tuple[Attributes, list[SpanRecord]]:
             schema.COLLECTIVE_SEQUENCE: entry["collective_seq_id"],
             schema.UNFINISHED: True,
         }
-        name, began = (
-            clean_text(entry["profiling_name"], 256) or schema.UNNAMED,
-            entry["time_created_ns"],
-        )
+        name = clean_text(entry["profiling_name"], 256) or schema.UNNAMED
+        began = entry["time_created_ns"]
         spans.append(
             SpanRecord(trace_id, span_id, root_id, name, began, end, clean_attributes(facts))
         )
-    return {schema.RANK: int(numbers[-1]), schema.WORLD_SIZE: size or None}, spans
+    return {schema.RANK: rank, schema.WORLD_SIZE: size or None}, spans

@@ -95,8 +95,9 @@ def _settle_lookups(mapper: KinetoMapper, trace: Trace, job: WindowJob) -> set[i
                 results[index] = results.get(index) or result
         for index, lookup in enumerate(own):
             if mapper.lookups[id(lookup)][0] != "hit":
-                mapper.lookups[id(lookup)] = (results.get(index, "eager"), None)
-                if results.get(index, "eager") in (None, "reported"):
+                result = results.get(index, "eager")
+                mapper.lookups[id(lookup)] = (result, None)
+                if result in (None, "reported"):
                     unwanted.add(id(lookup))
     return unwanted
 

@@ -11,12 +11,12 @@ from .step_series import MOST_LOOKED_INTO, series_of
 
 
 def _name(function: str) -> str:
-    """Without its class, or what tells it from another of its name."""
+    """The function's name without its class, or the place that tells it from a namesake."""
     return split_resume_name(function.partition(" (")[0].rpartition(".")[2])[0]
 
 
 def _breaks_around(frame: Frame, compiles: list[Row]) -> list[str]:
-    """Of the function that this frame runs. Its rest after a break is compiled by itself."""
+    """The breaks in this frame's function, whose rest after each break is compiled by itself."""
     own = [
         row
         for row in compiles
@@ -46,9 +46,7 @@ def by_place(run: Run) -> dict[str, float] | None:
     """Seconds by `file:line`, on the rank that paid most. None if the run has no samples."""
     sampled = (process for process in run.processes if process.samples)
     found = list(map(_of_process, itertools.islice(sampled, MOST_LOOKED_INTO)))
+    if not found:
+        return None
     places = {place for costs in found for place in costs}
-    return (
-        {place: max(costs.get(place, 0.0) for costs in found) for place in places}
-        if found
-        else None
-    )
+    return {place: max(costs.get(place, 0.0) for costs in found) for place in places}

@@ -38,7 +38,7 @@ def is_own_work(site: Site) -> bool:
     """Neither the model's work on tensors, nor anything that has a category of its own."""
     if site.uncompiled:
         return False  # a graph break's finding has it
-    if site.activity in schema.PHASES[:-1]:
+    if site.activity in profiles.MODEL_PHASES:
         return site.work < Work.UNKNOWN
     return site.activity in ("other", "imports", "weights", "process_group")
 

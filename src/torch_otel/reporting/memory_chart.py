@@ -9,7 +9,7 @@ _TOP, _BOTTOM, _MOST_POINTS = 10, 150, 900
 
 
 def build(run: Run, left: int, width: int) -> dict[str, Any] | None:
-    """Of the process that last held most."""
+    """The chart shows the process that held the most memory in its last readings."""
     measured = [process for process in run.processes if len(memory_use.readings_of(process)) > 1]
     if not measured:
         return None
@@ -17,10 +17,8 @@ def build(run: Run, left: int, width: int) -> dict[str, Any] | None:
         measured, key=lambda p: max(reading.job for reading in memory_use.readings_of(p)[-5:])
     )
     readings = memory_use.readings_of(process)
-    start, length = (
-        readings[0].milliseconds,
-        readings[-1].milliseconds - readings[0].milliseconds or 1,
-    )
+    start = readings[0].milliseconds
+    length = readings[-1].milliseconds - start or 1
     highest = (
         max(getattr(reading, holder) for reading in readings for holder in memory_use.HOLDERS) << 10
     )

@@ -32,9 +32,8 @@ _ABOUT_COMPILES = (
     "not_compiled",
     "compile_failed",
 )
-Summary = tuple[
-    list[int], float, float
-]  # of a tensor: its shape, its sum, and that of its magnitudes
+# A tensor is summarised by its shape, its sum, and the sum of its magnitudes.
+Summary = tuple[list[int], float, float]
 
 
 class Trial(NamedTuple):
@@ -115,9 +114,9 @@ def _suggested(run: Run) -> tuple[Setting, ...]:
     found = list(filter(None, map(remedies.from_attributes, events)))
     for rows in recompiles.by_cause(run):
         found += recompiles.remedies_for(rows)
-        found += [remedies.raised_limit(recompiles.needed_limit(rows))] * recompiles.hits_limit(
-            rows
-        )
+        higher_limit = remedies.raised_limit(recompiles.needed_limit(rows))
+        if recompiles.hits_limit(rows):
+            found.append(higher_limit)
     return tuple(settings.merged(remedy.setting for remedy in found if remedy.setting))
 
 

@@ -36,23 +36,21 @@ def _environment(folder: Path) -> dict[str, str]:
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)
     }
-    return (
-        {"PYTHONHASHSEED": "0"}
-        | inherited
-        | {
-            launch.TRIAL: str(folder),
-            "TORCH_OTEL_OUTPUT_DIR": str(folder / "run"),
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
-            "TRITON_CACHE_DIR": str(folder / "triton"),
-            "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
-            "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
-            "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
-        }
-    )
+    return {
+        "PYTHONHASHSEED": "0",
+        **inherited,
+        launch.TRIAL: str(folder),
+        "TORCH_OTEL_OUTPUT_DIR": str(folder / "run"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
+        "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
+        "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
+    }
 
 
 def _stop(job: "subprocess.Popen[bytes]") -> None:
-    """With all that a shell has started for it. A launcher needs time to end its ranks."""
+    """End the job's whole process group. A launcher needs time to end its ranks."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(job.pid, number)

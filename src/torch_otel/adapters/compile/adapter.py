@@ -34,9 +34,8 @@ from .waits import CompileWaits
 from .warm_up_gauges import WarmUpGauges
 
 _REMEMBERED_FRAMES = 1024
-_SLOW_COMPILE = (
-    10**9
-)  # nanoseconds; its backward graph, which is compiled later, may take twice that
+# A compile counts as slow from here, since its backward graph may later take twice as long.
+_SLOW_COMPILE_NS = 10**9
 
 
 _exported_until_us = 0  # compiles before this were reported by an earlier session
@@ -57,7 +56,8 @@ class Compiles(Adapter):
         self._services, self._tracer, self._meters = services, services.tracer, services.meters
         self._mapper = CompileMapper(services.tracer, self._finished)
         self._records = collections.deque[Compilation](maxlen=services.options.max_compilations)
-        # Apart, or the hundreds of kernels that a first step tunes would push the compiles out.
+        # These are kept apart, or the hundreds of kernels that a first step tunes would push the
+        # compiles out.
         self._run_time_records = self._records.copy()
         self._assumed: dict[int, Assumptions] = {}
         self._local = threading.local()
@@ -141,11 +141,8 @@ class Compiles(Adapter):
     def _start_compile(
         self, stack: PhaseStack, name: str, time: int, fields: Fields, frame: FrameInfo | None
     ) -> None:
-        services, steps, recorder = (
-            self._services,
-            self._services.steps,
-            self._services.recorders.recorder,
-        )
+        services = self._services
+        steps, recorder = services.steps, services.recorders.recorder
         miss = recorder.claim_miss() if frame and recorder else None
         if frame:
             services.compile_starting.notify()
@@ -273,10 +270,8 @@ class Compiles(Adapter):
                 )
             if self._unused:
                 self._unused.code_traced(graph.codes)
-            if (
-                not compile.explanation
-                and compile.span.now() - compile.span.start_time > _SLOW_COMPILE
-            ):
+            is_slow = compile.span.now() - compile.span.start_time > _SLOW_COMPILE_NS
+            if is_slow and not compile.explanation:
                 compile.span.set_attributes(repetition.attributes(origins(graph.nodes())))
             if compile.explanation and compile.frame:
                 compile.explanation.add_usage(graph)

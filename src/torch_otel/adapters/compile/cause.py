@@ -68,10 +68,9 @@ class Evidence(NamedTuple):
     type_name: str = ""  # of the value now
     is_left_unchanged: bool = False  # the function does not write to this tensor
     is_marked: bool = False  # as dynamic, by a mark or a setting
-    was_freed: bool = False  # the earlier object
-    is_made_anew: bool = (
-        False  # a function, class or backend that is defined in code which runs again
-    )
+    was_freed: bool = False  # the earlier object no longer exists
+    # The value is a function, class or backend that is defined in code which runs again.
+    is_made_anew: bool = False
     records_gradients: bool = True
     dtype_argument: str | None = None  # see `precision.dtype_argument`
     keeps_results: bool = False  # as a float, or in the tensor that held it

@@ -39,11 +39,9 @@ def without_text(cause: Cause, is_name: Callable[[str], bool]) -> Cause:
     is_torchs_own = (
         cause.aspect in (Aspect.MODE, Aspect.BACKEND) and not cause.source and not cause.guard
     )
-    return (
-        cause
-        if is_torchs_own
-        else _mapped(cause, lambda text: literals.hide_all_but_names(text, is_name))
-    )
+    if is_torchs_own:
+        return cause
+    return _mapped(cause, lambda text: literals.hide_all_but_names(text, is_name))
 
 
 def without_values(cause: Cause) -> Cause:
@@ -104,11 +102,11 @@ def _sentence(cause: Cause) -> str:
 
 
 def describe(cause: Cause) -> str:
+    needs_a_constant = cause.evidence.use in (Use.CONSTANT, Use.LOOP)
     notes = {
         "a parameter": cause.role is Role.PARAMETER and cause.kind == "shape",
         f"captured by {cause.owner}": cause.role is Role.ATTRIBUTE and cause.owner,
         "the function sets it": cause.role is Role.STATE and cause.evidence.use is not Use.WRITTEN,
-        "the code needs it as a constant": cause.kind == "shape"
-        and cause.evidence.use in (Use.CONSTANT, Use.LOOP),
+        "the code needs it as a constant": cause.kind == "shape" and needs_a_constant,
     }
     return _sentence(cause)[:400] + "".join(f" ({note})" for note, holds in notes.items() if holds)

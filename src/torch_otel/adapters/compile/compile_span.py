@@ -221,6 +221,7 @@ class CompileSpan:
             elif reason := lookup.bypass_reason:
                 lookup = dataclasses.replace(lookup, bypass_reason=self._message(reason))
             self.caches.append(lookup)
+            key_parts = compile_events.key_parts(fields.get("components") or ())
             attributes = {
                 schema.CACHE_NAME: lookup.cache,
                 schema.CACHE_RESULT: lookup.result,
@@ -229,8 +230,7 @@ class CompileSpan:
                 schema.CACHE_TAKEN: compile_events.seconds(fields, "time_taken"),
                 schema.CACHE_BYPASS: lookup.bypass_reason,
                 schema.CACHE_BYPASS_SETTING: self._bypass_setting(lookup),
-                schema.CACHE_PARTS: compile_events.key_parts(fields.get("components") or ())
-                or None,
+                schema.CACHE_PARTS: key_parts or None,
             }
             self.span.add_event(schema.CACHE, attributes, time)
 
@@ -278,13 +278,16 @@ class CompileSpan:
             return "skipped", False
         if failure is None:
             skipped = self.kind == "forward" and self.metrics.get("co_name") is not None
-            return "skipped" if skipped and self.metrics.get(
-                "graph_op_count"
-            ) is None else "compiled", False
-        hard = self.kind != "forward" or bool(self.frame and self.frame.must_compile)
+            has_no_graph = self.metrics.get("graph_op_count") is None
+            return "skipped" if skipped and has_no_graph else "compiled", False
         if _LIMIT.search(f"{failure.type} {failure.message[:200]}"):
             return "limit_reached", not failure.gives_up
-        return ("skipped", False) if failure.gives_up and not hard else ("failed", True)
+        return ("skipped", False) if failure.gives_up and self._may_fall_back else ("failed", True)
+
+    @property
+    def _may_fall_back(self) -> bool:
+        """Whether Dynamo is allowed to run the frame eagerly if it cannot compile it."""
+        return self.kind == "forward" and not (self.frame and self.frame.must_compile)
 
     def finish(self, end: int, failure: Failure | None, after_warmup: bool) -> Compilation:
         """Set every attribute that is still missing. The caller ends the span."""
@@ -313,6 +316,7 @@ class CompileSpan:
         headroom = None
         if frame and frame.entries_left is not None and self.kind == "forward":
             headroom = max(0, frame.entries_left - (outcome == "compiled"))
+        dynamo_skipped = outcome == "skipped" and self.kind != "cuda_graph"
         attributes = {
             schema.COMPILE_ID: self.id,
             schema.KIND: self.kind,
@@ -325,20 +329,14 @@ class CompileSpan:
             schema.RESTARTS: max(0, self.attempts - 1) or None,
             schema.FX_KEYS: self.graph_keys or None,
             schema.BREAK_PLACES: [f"{file}:{line}" for file, line in self.breaks] or None,
-            schema.SKIP_REASON: self._skip_reason()
-            if outcome == "skipped" and self.kind != "cuda_graph"
-            else None,
+            schema.SKIP_REASON: self._skip_reason() if dynamo_skipped else None,
         }
         for name, key in _TIMES_OF_PHASES.items():
             if not span.attributes.get(key):
                 span.set_attribute(key, self._phase_seconds.get(name))
         if failure and is_error:
             span.fail(failure.type, self._message(failure.message))
-            soft = (
-                self.kind == "forward"
-                and not (frame and frame.must_compile)
-                and outcome == "failed"
-            )
+            soft = self._may_fall_back and outcome == "failed"
             attributes[schema.SUPPRESSED] = soft and bool(metrics.get("config_suppress_errors"))
             attributes[schema.FAILED_STEP] = self.failed_phase
         span.set_attributes(attributes)

@@ -33,7 +33,8 @@ class Explanation:
 
         `shown` takes out of a cause whatever may not be exported.
         """
-        self._shown, self._comparison, self._limit, self._limit_elsewhere = shown, comparison, 0, 0
+        self._shown, self._comparison = shown, comparison
+        self._limit = self._limit_elsewhere = 0
         named, others = closest_cause(
             reasons, failures, comparison.lookup if comparison else lambda _: MISSING
         )
@@ -76,13 +77,12 @@ class Explanation:
         """The fields of each cause, and of its remedy."""
         found = []
         for cause in map(self._shown, self.causes[:MAX_CAUSES]):
+            has_dimension = cause.aspect in (Aspect.SIZE, Aspect.STRIDE)
             fields = {
                 schema.CAUSE_ASPECT: cause.aspect.name.lower(),
                 schema.CAUSE_ROLE: cause.role.name.lower(),
                 schema.CAUSE_VARIABLE: cause.variable,
-                schema.CAUSE_DIMENSION: cause.dimension
-                if cause.aspect in (Aspect.SIZE, Aspect.STRIDE)
-                else None,
+                schema.CAUSE_DIMENSION: cause.dimension if has_dimension else None,
                 schema.CAUSE_OLD: cause.old,
                 schema.CAUSE_NEW: cause.new,
                 schema.CAUSE_DETAIL: describe(cause),
@@ -93,7 +93,8 @@ class Explanation:
 
     def attributes(self) -> Attributes:
         shown = list(map(self._shown, self.causes[:MAX_CAUSES]))
-        first, more, place = shown[0], len(self.causes) - _IN_THE_DETAIL, shown[0].place
+        first, place = shown[0], shown[0].place
+        more = len(self.causes) - _IN_THE_DETAIL
         detail = "; ".join(dict.fromkeys(map(describe, shown[:_IN_THE_DETAIL])))
         is_expected = any(map(_is_train_or_eval, self.causes)) and all(
             _is_train_or_eval(cause) or cause.aspect is Aspect.REQUIRES_GRAD
@@ -112,12 +113,9 @@ class Explanation:
         }
 
     def _text_at(self, file: str, line: int) -> str | None:
-        """An imported log is about another machine's files."""
-        return (
-            (linecache.getline(file, line).strip() or None)
-            if self.causes[0].role is not Role.UNKNOWN
-            else None
-        )
+        if self.causes[0].role is Role.UNKNOWN:
+            return None  # An imported log has no roles, and is about another machine's files.
+        return linecache.getline(file, line).strip() or None
 
 
 def _is_train_or_eval(cause: Cause) -> bool:

@@ -167,9 +167,8 @@ def _of_a_type(source: str, old: str | None, lookup: Lookup) -> Cause:
 
 def _of_a_value(source: str, old: str, lookup: Lookup) -> Cause:
     now = lookup(source)
-    if type(now) in (int, float) and f"{min(old, str(now), key=len)}.0" == max(
-        old, str(now), key=len
-    ):
+    # The same number in the other type, such as 2 and 2.0, is a change of type.
+    if type(now) in (int, float) and (old == f"{now}.0" or f"{old}.0" == str(now)):
         return about(
             Aspect.TYPE, source, "float" if type(now) is int else "int", type(now).__name__
         )
@@ -195,9 +194,8 @@ def _classify(guard: str, lookup: Lookup) -> Cause:
             " and ".join(readable(n) for _, n in names[:-1]),
             "became",
         )
-    if (found := re.fullmatch(r"([^ ]+) is ([^ ]+)", guard)) and not re.fullmatch(
-        f"None|{_LITERAL}", found[2]
-    ):
+    found = re.fullmatch(r"([^ ]+) is ([^ ]+)", guard)
+    if found and not re.fullmatch(f"None|{_LITERAL}", found[2]):
         return about(Aspect.ALIASING, found[2], readable(found[1]), "stopped being")
     if aspect := next((aspect for pattern, aspect in _PLAIN_GUARDS if pattern.search(guard)), None):
         return about(aspect, source, guard=text)
@@ -253,9 +251,8 @@ def closest_cause(
     """The cause from the cache entry that came closest to matching, and those of the others."""
 
     def how_far(cause: Cause) -> tuple[int, ...]:
-        if not (
-            failed := failures.get(cause.entry or "")
-        ):  # a log, a symbolic guard, or no time to look
+        failed = failures.get(cause.entry or "")
+        if not failed:  # This is a log or a symbolic guard, or there was no time to look.
             return (failed is None, cause.kind != "shape", 1, age(cause.entry))
         return (False, *distance(failed), age(cause.entry))
 

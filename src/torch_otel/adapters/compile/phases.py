@@ -187,7 +187,7 @@ class CompileMapper:
             compile.folds.add(phase.name, phase.start, time)
 
     def add_metrics(self, stack: PhaseStack, fields: Fields) -> bool:
-        """False if they belong to no compile that this lane has seen."""
+        """Returns False if the metrics belong to no compile on this stack."""
         compile = stack.awaiting_metrics[0][0] if stack.awaiting_metrics else stack.compile
         if compile:
             compile.add_metrics(fields)

@@ -88,7 +88,8 @@ def as_attributes(remedy: Remedy | None) -> dict[str, str | None]:
 
 def from_attributes(fields: Mapping[str, Any]) -> Remedy | None:
     name, value = fields.get(schema.SETTING), fields.get(schema.SETTING_VALUE)
-    setting, kind = Setting(name, value) if name and value else None, fields.get(schema.REMEDY)
+    setting = Setting(name, value) if name and value else None
+    kind = fields.get(schema.REMEDY)
     return Remedy(kind, fields.get(schema.REMEDY_SUBJECT, ""), setting) if kind else None
 
 
@@ -256,10 +257,8 @@ def _has_few_cases(cause: Cause) -> bool:
     """Whether it is a choice among a few, each of which really needs a graph of its own."""
     aspect, use = cause.aspect, cause.evidence.use
     is_a_choice = cause.evidence.type_name == "bool" or use is Use.CONDITION
-    is_a_callback = aspect is Aspect.FUNCTION and cause.role in (
-        Role.ARGUMENT,
-        Role.LIBRARY_ARGUMENT,
-    )
+    is_an_argument = cause.role in (Role.ARGUMENT, Role.LIBRARY_ARGUMENT)
+    is_a_callback = aspect is Aspect.FUNCTION and is_an_argument
     return use is not Use.WRITTEN and (aspect in _FEW_CASES or is_a_choice or is_a_callback)
 
 

@@ -45,11 +45,8 @@ class Comparison:
             return [Cause(Aspect.CONCURRENT)]
         if failures == [] and named.aspect in (Aspect.BACKEND, Aspect.OTHER) and not named.guard:
             old, new = self._then.backend if self._then else None, self._now.backend
-            return [
-                Cause(Aspect.BACKEND, None, None if old == new else old, new).knowing(
-                    is_made_anew=old == new
-                )
-            ]
+            backend = Cause(Aspect.BACKEND, None, None if old == new else old, new)
+            return [backend.knowing(is_made_anew=old == new)]
         found = [Cause(Aspect.MODE, name, *change) for name, change in self._modes.items()]
         found += (cause for failure in failures or () for cause in self._causes_of(failure))
         found = found or [
@@ -110,11 +107,10 @@ class Comparison:
         )
 
     def _role(self, cause: Cause, value: object, name: str) -> tuple[Role, str]:
-        """With the class of its instance, for one that differs between instances."""
+        """The variable's role and, if it differs between instances, the name of their class."""
         source, variable = cause.source, cause.variable or ""
-        if (found := _OPTIMIZER_SETTING.match(source)) and tensor_guards.is_optimizer(
-            self.lookup(found[1])
-        ):
+        setting = _OPTIMIZER_SETTING.match(source)
+        if setting and tensor_guards.is_optimizer(self.lookup(setting[1])):
             return Role.OPTIMIZER, ""
         owner = next((key for key in self._now.owners if source.startswith(key)), None)
         earlier = self._then.owners.get(owner) if self._then and owner else None
@@ -172,13 +168,15 @@ class Comparison:
 def _follows(cause: Cause, everything: list[Cause]) -> bool:
     for other in (other for other in everything if other is not cause):
         # The entry is about another function's globals and closure.
-        is_inside = other.aspect is Aspect.FUNCTION is not cause.aspect and cause.source.startswith(
-            f"{other.source}."
+        is_inside = (
+            other.aspect is Aspect.FUNCTION
+            and cause.aspect is not Aspect.FUNCTION
+            and cause.source.startswith(f"{other.source}.")
         )
         is_that_size = (
             other.aspect is Aspect.SIZE
             and cause.aspect is Aspect.VALUE
-            and cause[2:4] == other[2:4]
+            and (cause.old, cause.new) == (other.old, other.new)
         )
         if other.aspect is Aspect.SHARED_CODE or is_inside or is_that_size:
             return True

@@ -57,9 +57,8 @@ class UnusedRequests:
         self._traced.update(codes if self._waiting else ())
 
     def tick(self) -> None:
-        if self._services.steps.count >= _STEPS_TO_WAIT and not (
-            self._has_compiled or self._has_reported
-        ):
+        has_waited = self._services.steps.count >= _STEPS_TO_WAIT
+        if has_waited and not (self._has_compiled or self._has_reported):
             self._has_reported = True
             self._report(at_the_end=False)
 

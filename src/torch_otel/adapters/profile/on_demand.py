@@ -85,9 +85,8 @@ def _sweep() -> None:
     """Remove what killed jobs left behind."""
     for folder in _root().iterdir():
         with job_signals.suppress(OSError, ValueError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER and not is_alive(
-                int(folder.name)
-            ):
+            is_old = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER
+            if is_old and not is_alive(int(folder.name)):
                 shutil.rmtree(folder)
 
 

@@ -52,7 +52,7 @@ def _communicates(kernel: str) -> bool:
 
 
 def is_collective(event: KinetoEvent) -> bool:
-    """Of work on the device."""
+    """Whether this work on the device is communication between ranks."""
     is_said = event.category == "collective_comm" or bool(event.args and event.args.collective)
     return is_said or _communicates(event.name)
 

@@ -114,7 +114,7 @@ class GpuTime:
             self._windows[id(outside)].append((max(start, reached), end))
 
     def summary(self, events: list[KinetoEvent]) -> Summary | None:
-        """Of one of the lists that this was made with."""
+        """`events` must be the very list that the constructor was given, for a step or outside."""
         windows, time = self._windows.get(id(events)), self._base + events[0].start
         if not windows:
             return None

@@ -18,8 +18,9 @@ _WANTED = re.compile(
     rb'"(?:chromium_event|(?:bwd_)?compilation_metrics|recompile_reasons|dynamo_graph_break_reason)"'
 )
 _TIME = re.compile(rb"\d{4}[-/]\d\d[-/]\d\dT?|\d\d:\d\d:\d\d(?:[.,]\d+)?|\d+\.\d+|\d{9,}")
-# Torch's and srun's and mpirun's. Torchrun's `[default0]:` is a local rank.
+# These are the rank prefixes of torch, srun and mpirun. Torchrun's `[default0]:` is a local rank.
 _RANK = re.compile(rb"(?:\[rank|^|\[\d+,)(\d{1,7})(?:\]|:)")
+NO_COMPILES = "it is a TORCH_TRACE log with no compiles in it"
 _MAX_PREFIX = 200
 _QUARTER_HOUR = 900 * 10**9
 _DAY = 86400 * 10**9
@@ -158,7 +159,7 @@ def read(source: Source) -> list[Log]:
         )
     logs = {writer: log for writer, log in logs.items() if log.records}
     if not logs:
-        raise BadInput("it is a TORCH_TRACE log with no compiles in it")
+        raise BadInput(NO_COMPILES)
     for writer, log in logs.items():
         log.clock_offset = _clock_offset(log, source)
         if log.rank is None and (rank := _RANK.search(writer)):

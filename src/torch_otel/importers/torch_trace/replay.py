@@ -21,9 +21,7 @@ _POOLED = ("compile_file",)
 class _Replay:
     """Plays a log's records as the hooks of a live job would report them."""
 
-    def __init__(
-        self, log: Log, max_spans: int, capture_values: bool, capture_text: bool = False
-    ) -> None:
+    def __init__(self, log: Log, max_spans: int, capture_values: bool, capture_text: bool) -> None:
         self.sink = ListSink()
         tracer = Tracer(self.sink, max_spans, capture_values, capture_text=capture_text)
         self._mapper = CompileMapper(tracer, lambda *_: None)

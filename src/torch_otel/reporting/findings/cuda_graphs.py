@@ -44,9 +44,8 @@ def find_cuda_graphs(run: Run) -> Iterator[Finding]:
             message = f"{names(rows)} was autotuned {words.count(most_on_one_rank(rows), 'time')} "
             message += f"after warm-up ({', '.join(kernels[:3])}{', ...' * (len(kernels) > 3)})."
             yield finding_about(run, "cuda_graphs", rows, message, None, **details)
-    for fix, rows in group_rows(
-        run, schema.CAPTURED_STEP, lambda r: [r.get(schema.GRAPH_FIX)]
-    ).items():
+    captured = group_rows(run, schema.CAPTURED_STEP, lambda row: [row.get(schema.GRAPH_FIX)])
+    for fix, rows in captured.items():
         last_step = max((s.start for p in run.processes for s in p.steps.values()), default=0)
         if last_step < max(found.row.start for found in rows) + 10 * 10**9:
             message = "The optimizer was captured in a graph. A replay runs no Python, so no step was seen."

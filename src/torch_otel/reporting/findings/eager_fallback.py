@@ -77,7 +77,8 @@ def find_eager_fallbacks(run: Run) -> Iterator[Finding]:
         yield finding
     for (_, outcome, suppressed), rows in group_rows(run, schema.COMPILE, _uncompiled).items():
         name = recompiles.names(rows)
-        row, kind, fix, eager = rows[0].row, "eager_fallback", None, eager_calls(rows)
+        row, eager = rows[0].row, eager_calls(rows)
+        kind, fix = "eager_fallback", None
         error, reason = words.error(row.error), row.get(schema.SKIP_REASON, "")
         if outcome == "limit_reached":
             yield _at_the_limit(run, rows, eager)

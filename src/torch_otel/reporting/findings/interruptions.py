@@ -173,7 +173,6 @@ def _explain(ends: list[_End], processes: list[Process]) -> Iterator[Finding]:
         )
         return
     first = ends[0] if len(processes) == 1 else _first(ends, processes)
-    peers = [end for end in ends if end is not first]
     raised = first or next((end for end in ends if end.has_own_error), None)
     alike = [end for end in ends if raised and end.is_like(raised)]
     if len(alike) > 1 and (first or all(end in alike for end in ends if end.has_own_error)):
@@ -189,7 +188,8 @@ def _explain(ends: list[_End], processes: list[Process]) -> Iterator[Finding]:
         )
         return
     end = first or ends[0]
-    message, peers = end.message, peers if first else []
+    message = end.message
+    peers = [other for other in ends if other is not first] if first else []
     if peers:
         message += _afterwards(peers)
     elif first is None:

@@ -10,8 +10,11 @@ from ..memory_use import Growth
 from ..run import Process, Row, Run
 from .common import Finding
 
-_WHOSE = {"job": "the process's memory", "workers": "the memory of its DataLoader workers"}
-_WHOSE["device"] = "the memory of its tensors on the device"
+_WHOSE = {
+    "job": "the process's memory",
+    "workers": "the memory of its DataLoader workers",
+    "device": "the memory of its tensors on the device",
+}
 _REFUSED = re.compile(
     r"^\S*MemoryError|DefaultCPUAllocator: (can't allocate|not enough) memory|bad_alloc"
 )
@@ -82,21 +85,16 @@ def out_of_memory(process: Process, row: Row, error: str | None) -> OutOfMemory 
     if not (may_be_killed or is_refused):
         return None
     growths = [growth for growth in memory_use.growths_of(process) if growth.holder != "device"]
-    kills, (limit, left) = (
-        memory_use.kills_at_the_end(process),
-        memory_use.room_of(process, "job") or (0, 0),
-    )
-    is_full, is_known_kill = (
-        left < _NEARLY_FULL * limit,
-        error is not None or schema.SIGNAL in row.attributes,
-    )
+    kills = memory_use.kills_at_the_end(process)
+    limit, left = memory_use.room_of(process, "job") or (0, 0)
+    is_full = left < _NEARLY_FULL * limit
+    is_known_kill = error is not None or schema.SIGNAL in row.attributes
     if not (kills or is_refused or is_full or (growths and is_known_kill)):
         return None
-    evidence = (
-        [f"the kernel killed {words.count(kills, 'process')} of its cgroup for memory"]
-        if kills
-        else []
-    )
+    evidence = []
+    if kills:
+        killed = words.count(kills, "process")
+        evidence.append(f"the kernel killed {killed} of its cgroup for memory")
     evidence += map(_grew, growths)
     if not growths and (readings := memory_use.readings_of(process)):
         evidence.append(f"it last held {words.size(readings[-1].job << 10)}")
@@ -137,7 +135,8 @@ def find_memory_growth(run: Run) -> Iterator[Finding]:
         if not found:
             continue
         process, growth = max(found, key=lambda pair: pair[1].per_step)
-        text, (outlook, step) = _grew(growth), _runs_out(process, growth, found)
+        text = _grew(growth)
+        outlook, step = _runs_out(process, growth, found)
         ranks = {peer.rank for peer, _ in found}
         message = (
             f"On {words.ranks(ranks)}: {text}."
@@ -145,11 +144,5 @@ def find_memory_growth(run: Run) -> Iterator[Finding]:
             else f"{text[0].upper()}{text[1:]}."
         )
         details = {"memory": holder, "bytes_per_step": growth.per_step, "runs_out_at_step": step}
-        yield Finding(
-            "memory_growth",
-            message + outlook,
-            0.0,
-            process.rank if len(ranks) == 1 else None,
-            None,
-            details,
-        )
+        rank = process.rank if len(ranks) == 1 else None
+        yield Finding("memory_growth", message + outlook, 0.0, rank, None, details)

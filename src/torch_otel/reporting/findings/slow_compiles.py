@@ -27,7 +27,7 @@ _COMPILE_EACH = (
 _KEEP_THE_CACHE = "Set TORCHINDUCTOR_CACHE_DIR to a folder that is kept from one start to the next."
 
 
-def _lookups(row: Row, result: str) -> int:
+def _lookups(row: Row, result: str) -> bool:
     """A hit in AOTAutograd's cache makes the lookup in Inductor's needless."""
     caches = ("fx_graph", "aot_autograd") if result == "hit" else ("fx_graph",)
     events = (
@@ -37,12 +37,12 @@ def _lookups(row: Row, result: str) -> int:
 
 
 def _caches(rows: list[RankRow]) -> str:
-    hits, misses = (
-        sum(_lookups(row, r) for rank, row in rows if rank == rows[0].rank) for r in ("hit", "miss")
-    )
-    return f"{words.count(hits, 'compile')} hit Inductor's cache and {misses} missed it" * bool(
-        hits + misses
-    )
+    on_one_rank = [row for rank, row in rows if rank == rows[0].rank]
+    hits = sum(_lookups(row, "hit") for row in on_one_rank)
+    misses = sum(_lookups(row, "miss") for row in on_one_rank)
+    if not (hits or misses):
+        return ""
+    return f"{words.count(hits, 'compile')} hit Inductor's cache and {misses} missed it"
 
 
 def _repeated(run: Run) -> Iterator[Finding]:
@@ -53,9 +53,8 @@ def _repeated(run: Run) -> Iterator[Finding]:
     )
     forward = {row.get(schema.COMPILE_ID): row for row in first}
 
-    def causes(
-        row: Row,
-    ) -> Iterator[Hashable]:  # a backward graph repeats what its forward one does
+    def causes(row: Row) -> Iterator[Hashable]:
+        """A backward graph repeats what its forward one does."""
         if (of := forward.get(row.get(schema.COMPILE_ID))) and of.function == row.function:
             yield (
                 of.get(schema.REPEATED_LOOP),

@@ -30,7 +30,8 @@ class SampleObserver:
         self._job = JobSampler(pid, open_work, _SHARE_OF_A_CORE)
         self._worker: WorkerSampler | None = None
         self._timelines: dict[int, Timeline] = collections.defaultdict(Timeline)
-        self._exported_until = {schema.MAIN_THREAD: 0, schema.WORKER: 0}  # and threads with steps
+        # Any other thread is added once it has taken a step.
+        self._exported_until = {schema.MAIN_THREAD: 0, schema.WORKER: 0}
         self._main_thread: int | None = None
         self._sampled_until, self._has_told_problem = 0, False
         self._early_ends = Allowance(per_second=0.1, most=3)
@@ -122,10 +123,8 @@ class SampleObserver:
 
     def _records(self, job: JobFacts, points: Points) -> list[LogRecord]:
         """Until a process takes a step or breaks a graph, its samples only wait in memory."""
-        records, first = (
-            [],
-            min(filter(None, (self._first_step_at, self._first_break_at)), default=0),
-        )
+        records = []
+        first = min(filter(None, (self._first_step_at, self._first_break_at)), default=0)
         for label, since in self._exported_until.items() if first else ():
             timeline, since = self._timelines[label], max(since, first - 10**9)
             if timeline.end > since:
@@ -139,9 +138,8 @@ class SampleObserver:
                     has_device = schema.ACCELERATOR in job.resource
                     own = sum(time for site, time in new.items() if site.is_host_work(has_device))
                     add_point(points, schema.HOST_WORK, (), own)
-        if self._in_steps and (
-            records or job.has_ended
-        ):  # only now are they as recent as the totals
+        # Only at these moments are the samples as recent as the totals.
+        if self._in_steps and (records or job.has_ended):
             points |= self._more_of_each_phase(job.totals)
         if self._job.problem and not self._has_told_problem:
             self._has_told_problem = True

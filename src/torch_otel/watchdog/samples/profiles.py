@@ -9,6 +9,7 @@ from .sites import Site
 from .timeline import Profile
 
 K = TypeVar("K", bound=Hashable)
+MODEL_PHASES = schema.PHASES[:-1]  # This leaves out `other`.
 
 
 def total(profile: Profile) -> float:
@@ -82,7 +83,7 @@ def _by_marks(sampled: Mapping[str, float], on_device: Mapping[str, float]) -> d
 def _by_samples(sampled: Mapping[str, float], in_steps: Mapping[str, float]) -> dict[str, float]:
     """A stack does not show that a phase waits for a peer or for a CPU, so those times are taken off."""
     work = in_steps.get("work", 0.0)
-    phases = {name: sampled.get(name, 0.0) for name in schema.PHASES[:-1]}
+    phases = {name: sampled.get(name, 0.0) for name in MODEL_PHASES}
     waited = max(0.0, in_steps.get("collective", 0.0) - sampled.get("collective", 0.0))
     for name in ("backward", "forward"):
         taken = min(waited, phases[name])

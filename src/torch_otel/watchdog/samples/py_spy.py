@@ -59,19 +59,12 @@ class Recording:
     """It ends after about `seconds`, or with the process, or soon after `cut_short`."""
 
     def __init__(self, pid: int, rate: int, seconds: int) -> None:
-        self._is_cut_short, self._deadline = (
-            threading.Event(),
-            time.monotonic() + seconds + _PATIENCE,
-        )
+        self._is_cut_short = threading.Event()
+        self._deadline = time.monotonic() + seconds + _PATIENCE
         command = [py_spy_path(), "record", "--pid", str(pid), "--rate", str(rate)]
         command += ["--duration", str(seconds), "--nonblocking", "--idle", "--type-check"]
-        command += [
-            "--full-filenames",
-            "--format",
-            "chrometrace",
-            "--output",
-            f"/proc/self/fd/{_OUTPUT}",
-        ]
+        command += ["--full-filenames", "--format", "chrometrace"]
+        command += ["--output", f"/proc/self/fd/{_OUTPUT}"]
         (self._trace, trace_end), (self._errors, errors_end) = os.pipe(), os.pipe()
         self._started = clock.now() + _START_DELAY_NS
         try:
@@ -168,7 +161,7 @@ def _made_whole(samples: list[Sample]) -> Iterator[Sample]:
                 known[:depth]
                 for known in reversed(whole[thread][-_LOOKED_BACK:])
                 for depth, frame in enumerate(known)
-                if frame[::2] == stack[0][::2]
+                if frame.file == stack[0].file and frame.function == stack[0].function
             )
             found = next(callers, None)
             sample = sample._replace(stack=found + stack if found else ())

@@ -25,7 +25,7 @@ _NOT_PERMITTED = "the system does not let one process read another"
 class Window(NamedTuple):
     """The samples of one run of py-spy."""
 
-    rate: int  # a second
+    rate: int  # samples per second
     threads: dict[int, list[tuple[int, Site | None]]]  # by Python's id
     main_thread: int | None
 
@@ -61,7 +61,7 @@ class _Sampler:
                 self._changed.wait_for(lambda: self._recording is not recording, patience)
 
     def sample_closely(self) -> None:
-        """For the first seconds of the steps, which are all that a short job has."""
+        """Use the high rate for the first seconds of the steps, which are all that a short job has."""
         self._is_close_until = time.monotonic() + WINDOW
         self.cut_short()
 

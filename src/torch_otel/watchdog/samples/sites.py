@@ -1,22 +1,19 @@
 """Reduces a sampled stack to what a finding can use: the activity, the user's lines, and one call."""
 
 import functools
-import os
 import re
-import sys
 from typing import NamedTuple
 
 from ..._torch import stack_marks
 from ...core.stack_text import Frame
-from ...user_code import is_users_file
-from .source_lines import HOST_LIBRARIES, Work, line_at
+from ...user_code import OUR_FOLDER, is_users_file
+from .source_lines import Work, is_host_package, line_at
 
 _MOST_FRAMES = 12
 # Whatever runs inside one of these is part of it. Of the other activities, the innermost counts.
 _ENCLOSING = {"input", "checkpoint", "weights", "process_group", "profiler", "backward"}
 _TO_MODULE = re.compile(r"^.*(?:-packages|/lib/python3[\d.]*t?)/|(?:/__init__)?\.py$")
 _MAY_BLOCK = re.compile(r"(?i)\.(wait\w*|acquire|join|result|get|recv\w*|poll|select|barrier)\b")
-_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 class Site(NamedTuple):
@@ -49,11 +46,8 @@ class Site(NamedTuple):
 
     @property
     def may_wait_for_device(self) -> bool:
-        return self.work is not Work.PYTHON and self.activity not in (
-            "input",
-            "checkpoint",
-            "compile",
-        )
+        is_accounted_for = self.activity in ("input", "checkpoint", "compile")
+        return self.work is not Work.PYTHON and not is_accounted_for
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,7 +78,7 @@ def _activity(marks: list[str]) -> str:
 
 
 def _beneath(activity: str, frames: list[Frame]) -> tuple[str, str, Work]:
-    """From the library's frames below the user's innermost one."""
+    """A site's call, deeper call and work, from the frames below the user's innermost one."""
     named = [f for f in frames if not stack_marks.only_passes_a_call_on(f.file)] or frames
     if activity == "input":  # one transform or dataset, rather than what composes them
         steps = (
@@ -95,13 +89,11 @@ def _beneath(activity: str, frames: list[Frame]) -> tuple[str, str, Work]:
         return _name(next(steps, named[0])), "", Work.UNKNOWN
     if stack_marks.ANOMALY_MODE in map(_name, frames):
         return stack_marks.ANOMALY_MODE, "", Work.TENSORS
-    package = _package(frames[0])
-    is_host_code = package in sys.stdlib_module_names or package in HOST_LIBRARIES
-    if stack_marks.works_on_tensors(frames[0].file) or (activity != "other" and not is_host_code):
-        return _name(named[0]), "", Work.TENSORS
-    if any(
-        stack_marks.mark_of(frame.file, frame.function) in ("forward", "backward")
-        for frame in frames
+    is_host_code = is_host_package(_package(frames[0]))
+    if (
+        stack_marks.works_on_tensors(frames[0].file)
+        or (activity != "other" and not is_host_code)
+        or any(stack_marks.mark_of(f.file, f.function) in ("forward", "backward") for f in frames)
     ):
         return _name(named[0]), "", Work.TENSORS
     last_package = next(frame for frame in named if _package(frame) == _package(named[-1]))
@@ -123,7 +115,7 @@ def site_of(stack: tuple[Frame, ...], is_worker: bool) -> Site | None:
         frame.file.isprintable() and frame.function.isprintable() for frame in stack
     ):
         return None
-    frames = [frame for frame in stack if not frame.file.startswith(_OUR_FOLDER)]
+    frames = [frame for frame in stack if not frame.file.startswith(OUR_FOLDER)]
     marks = [stack_marks.mark_of(frame.file, frame.function) for frame in frames]
     if is_worker:  # a forked one still has the frames of its parent
         if stack_marks.WORKER_LOOP not in marks:

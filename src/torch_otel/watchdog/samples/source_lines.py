@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _LARGEST_FILE = 512 << 10
-HOST_LIBRARIES = {"numpy", "scipy", "pandas", "sklearn", "PIL", "cv2", "matplotlib", "yaml"}
+_HOST_LIBRARIES = {"numpy", "scipy", "pandas", "sklearn", "PIL", "cv2", "matplotlib", "yaml"}
 _FROM_A_LIST = re.compile(r"torch\.(as_tensor|tensor|\w*Tensor)")  # these go through Python objects
 _TOO_QUICK_TO_NAME = {"len", "range", "enumerate", "zip", "isinstance", "super", "iter", "getattr"}
 _MAY_READ_A_TENSOR = {
@@ -53,6 +53,11 @@ class Line(NamedTuple):
 _UNKNOWN = Line("", Work.UNKNOWN)
 
 
+def is_host_package(package: str) -> bool:
+    """Whether it is the standard library, or a library that works only on the host."""
+    return package in sys.stdlib_module_names or package in _HOST_LIBRARIES
+
+
 def _dotted(node: ast.expr) -> list[str]:
     """It begins with an empty name if it is an attribute of something that has no name."""
     if isinstance(node, ast.Attribute):
@@ -80,8 +85,7 @@ def _call(node: ast.Call, imported: dict[str, str]) -> Line | None:
         package = name.partition(".")[0]
         if package == "torch":
             return Line(name, Work.PYTHON_OR_WAIT if _FROM_A_LIST.fullmatch(name) else Work.TENSORS)
-        is_known = package in sys.stdlib_module_names or package in HOST_LIBRARIES
-        return Line(name, Work.PYTHON if is_known else Work.UNKNOWN)
+        return Line(name, Work.PYTHON if is_host_package(package) else Work.UNKNOWN)
     if rest:
         return Line(
             f".{rest[-1]}", Work.PYTHON if rest[-1] in _METHODS_OF_BUILTINS else Work.UNKNOWN

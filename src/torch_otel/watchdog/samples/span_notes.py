@@ -4,6 +4,7 @@ from torch_otel_exporters.records import Attributes, SpanRecord
 
 from ... import schema
 from . import profiles
+from .sites import Site
 from .timeline import Timeline
 
 _USUAL_FROM_NS = 20 * 10**9  # how far back a slow step's ordinary neighbours are looked for
@@ -12,16 +13,16 @@ _PART_OF_STARTUP = {
     "imports": "imports",
     "process_group": "process_group",
     "collective": "process_group",
+    "weights": "weights",
+    "input": "first_batch",
+    "compile": "compile",
 }
-_PART_OF_STARTUP |= {"weights": "weights", "input": "first_batch", "compile": "compile"}
 
 
 def may_have_a_line(step: Attributes, seconds: float) -> bool:
     """Any line may be running while the thread waits for a device, a lock or a CPU."""
-    reason, delay = (
-        step.get(schema.STEP_SLOW_REASON),
-        step.get(schema.TIME_IN["cpu_contention"], 0.0),
-    )
+    reason = step.get(schema.STEP_SLOW_REASON)
+    delay = step.get(schema.TIME_IN["cpu_contention"], 0.0)
     return reason not in (None, "device", "compile_wait") and delay < 0.75 * seconds
 
 
@@ -53,20 +54,22 @@ def of_slow_step(span: SpanRecord, timeline: Timeline, has_device: bool) -> Attr
     return {}
 
 
+def _part_of_startup(site: Site) -> str:
+    return _PART_OF_STARTUP.get(site.activity, "other")
+
+
 def of_startup(span: SpanRecord, timeline: Timeline) -> Attributes:
     """The job has timed what came before `instrument()`, and the samples divide the rest."""
     parts = {name: span.attributes.get(key, 0.0) for name, key in schema.STARTUP_IN.items()}
     sampled = timeline.profile([(span.start, span.end)])
     left = max(0.0, (span.end - span.start) / 1e9 - sum(parts.values()))
     sampled = profiles.scaled_to(sampled, min(left, profiles.total(sampled)))
-    by_part = profiles.summed(sampled, lambda site: _PART_OF_STARTUP.get(site.activity, "other"))
+    by_part = profiles.summed(sampled, _part_of_startup)
     by_part["other"] = by_part.get("other", 0.0) + max(0.0, left - profiles.total(sampled))
     parts = {name: seconds + by_part.get(name, 0.0) for name, seconds in parts.items()}
     facts: Attributes = {schema.STARTUP_IN[name]: seconds for name, seconds in parts.items()}
     largest = max(parts, key=parts.__getitem__)
-    within = profiles.only(
-        sampled, lambda site: _PART_OF_STARTUP.get(site.activity, "other") == largest
-    )
+    within = profiles.only(sampled, lambda site: _part_of_startup(site) == largest)
     site = profiles.heaviest(within)
     if site and site.location and profiles.total(within) >= parts[largest] / 2:
         facts[schema.STARTUP_LOCATION] = site.location

@@ -57,9 +57,8 @@ class Timeline:
                     break
                 if site and (until - taken) * rate > _ONE_SAMPLE * 1e9:
                     yield site, (min(until, end) - max(taken, start)) / 1e9, rate
-                elif (
-                    site and taken >= start
-                ):  # one sample tells only of the moment when it was taken
+                elif site and taken >= start:
+                    # One sample tells only of the moment when it was taken.
                     yield site, (until - taken) / 1e9, rate
 
     def count(self, intervals: Iterable[Interval]) -> float:

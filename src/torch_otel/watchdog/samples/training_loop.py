@@ -1,12 +1,9 @@
 """Which of the user's lines make up the loop, as its samples show it."""
 
-from ... import schema
 from . import profiles
 from .sites import Site
 from .source_lines import Work
 from .timeline import Profile
-
-_MODEL_PHASES = schema.PHASES[:-1]
 
 
 class TrainingLoop:
@@ -18,7 +15,7 @@ class TrainingLoop:
         self._phases: dict[tuple[str, str], dict[int, str]] = {}  # by function, and then by line
         # A line that leads to several phases counts as the last of them.
         for site in sorted(profile, key=lambda site: site.activity != "forward"):
-            is_models = site.activity in _MODEL_PHASES and site.work >= Work.UNKNOWN
+            is_models = site.activity in profiles.MODEL_PHASES and site.work >= Work.UNKNOWN
             for file, line, function in site.frames if is_models else ():
                 self.lines.add((file, line))
                 self._phases.setdefault((file, function), {})[line] = site.activity
