@@ -93,11 +93,11 @@ def _start(arguments: dict[str, Any]) -> None:
     environment = Environment()
     options = Options.resolve(arguments, environment)
     check_objects(arguments)
-    has_wishes = any(value is not None for value in arguments.values())
-    if has_wishes and _is_automatic:
+    has_arguments = any(value is not None for value in arguments.values())
+    if has_arguments and _is_automatic:
         _stop(at_exit=False)
     if active.session is not None:
-        if has_wishes and arguments != active.session.arguments:
+        if has_arguments and arguments != active.session.arguments:
             safety.say_once("already instrumented; call uninstrument() first to change options")
         return
     if environment.get("OTEL_SDK_DISABLED", parse_flag, False):

@@ -31,7 +31,7 @@ class Request(NamedTuple):
     line: int
 
 
-def asker(context: Any) -> FrameType | None:
+def requesting_frame(context: Any) -> FrameType | None:
     """None for `disable` and for torch's own requests, such as those of higher-order operators."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.endswith(_PASS_THE_REQUEST_ON):
@@ -45,7 +45,7 @@ def watch(patches: Patches, asked: Callable[[Request], object]) -> None:
     from torch._dynamo import config, eval_frame
 
     def called(result: Any, _: None, context: Any, target: Any) -> None:
-        frame, owner = asker(context), getattr(target, "__self__", None)
+        frame, owner = requesting_frame(context), getattr(target, "__self__", None)
         is_in_place = isinstance(owner, torch.nn.Module) and target.__name__ == "_call_impl"
         module: Any = owner if is_in_place else target
         is_a_module = isinstance(module, torch.nn.Module)

@@ -85,7 +85,7 @@ def _seal(library: Path, content: bytes) -> bytes:
     return hashlib.sha256(library.name.encode() + content).digest()
 
 
-def _is_sound(library: Path) -> bool:
+def _is_intact(library: Path) -> bool:
     """Whether this is the very file that was built under this name. Any other can crash dlopen."""
     with suppress(OSError):
         data = library.read_bytes() if stat.S_ISREG(os.stat(library).st_mode) else b""
@@ -112,14 +112,14 @@ class TapBuild:
         stem = f"tap-{digest.hexdigest()[:20]}"
         self.library = folder / f"{stem}-{_compiler_digest(self._compiler or [])}.so"
         if self._compiler is None or not os.access(folder, os.W_OK):  # as in a slim image
-            built = filter(_is_sound, [self.library, *sorted(folder.glob(f"{stem}-*.so"))])
+            built = filter(_is_intact, [self.library, *sorted(folder.glob(f"{stem}-*.so"))])
             self.library = next(built, self.library)
         self._log = self.library.with_suffix(".log")
         self._process: children.Child | None = None
 
     def start(self, retry: bool = False) -> None:
         """Begin the build if one is needed. It finishes even if this process does not."""
-        if _is_sound(self.library):
+        if _is_intact(self.library):
             return
         if not os.access(self.library.parent, os.W_OK):
             raise TapUnavailable(f"{self.library} is damaged or missing, in a read-only cache")
@@ -140,7 +140,7 @@ class TapBuild:
             if time.monotonic() >= deadline:
                 return None
             time.sleep(0.02)
-        if not _is_sound(self.library):
+        if not _is_intact(self.library):
             raise TapUnavailable(f"its build failed; see {self._log}")
         if self.library not in _loaded:
             try:
@@ -164,9 +164,9 @@ def _failed_lately(log: Path, command: list[str]) -> bool:
 def _publish(partial: Path, library: Path) -> None:
     """On a shared file system, a host that has the library mapped crashes if the file is removed.
 
-    So a sound one stays, and one that looks damaged from here is only moved aside.
+    So an intact one stays, and one that looks damaged from here is only moved aside.
     """
-    if os.path.lexists(library) and not _is_sound(library):
+    if os.path.lexists(library) and not _is_intact(library):
         with suppress(FileNotFoundError):
             library.rename(partial.with_suffix(".damaged"))
     try:
@@ -184,7 +184,7 @@ def main() -> None:
     with library.with_suffix(".lock").open("w") as lock:
         with suppress(OSError):  # without locks each rank builds, and the first to finish wins
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if _is_sound(library) or _failed_lately(log, command):
+        if _is_intact(library) or _failed_lately(log, command):
             return
         try:
             subprocess.run(

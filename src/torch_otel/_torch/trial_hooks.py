@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import untraced
-from .compile_requests import asker
+from .compile_requests import requesting_frame
 from .importing import when_imported
 
 _COMPARED_TENSORS = 4  # of one call
@@ -36,7 +36,7 @@ def _surround_calls(call: _Call) -> None:
 
     def make(context: Any, target: Any) -> Any:
         made = original(context, target)
-        if not (inspect.isfunction(made) and asker(context)):
+        if not (inspect.isfunction(made) and requesting_frame(context)):
             return made
 
         # `wraps` also copies the attribute that tells Dynamo to trace the target in its place.

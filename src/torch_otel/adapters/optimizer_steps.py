@@ -36,7 +36,7 @@ class OptimizerSteps(Adapter):
             hooks = (services.patches, self._optimizer_created, self._optimizer_stepped)
             services.torch_imported.add(lambda: optimizer_hooks.install(*hooks))
             services.recorders.step_end_due.add(self._end_step)
-            services.steps.starting_explicit.add(self._give_way)
+            services.steps.starting_explicit.add(self._hand_over_to_explicit_steps)
             services.crashed.add(self._fail)
 
     def _optimizer_created(self, optimizer: Any) -> None:
@@ -104,7 +104,7 @@ class OptimizerSteps(Adapter):
                 thread = step.thread if step and autograd_threads.this_thread.is_one else 0
                 steps.begin(None, True, successor, end, thread)
 
-    def _set_aside(self) -> None:
+    def _end_early(self) -> None:
         """End the open automatic step early. It is a step only if an optimizer had its turn."""
         with self._lock:
             if self._stepped:
@@ -117,7 +117,7 @@ class OptimizerSteps(Adapter):
         step = self._steps.automatic
         if step and step.thread == threading.get_ident():
             goes_on = not self._stepped
-            self._set_aside()
+            self._end_early()
             started = step.start_time - step.clock_offset if goes_on else 0
             self._steps.begin(None, automatic=True, started=started)
 
@@ -143,13 +143,13 @@ class OptimizerSteps(Adapter):
     def uninstall(self) -> None:
         self._tell_of_captured_step()
         self._enabled = False
-        self._set_aside()
+        self._end_early()
         if tap := self._recorders.tap:
             tap.watch_for_training(0)
 
-    def _give_way(self) -> None:
+    def _hand_over_to_explicit_steps(self) -> None:
         if self._enabled:
-            self._steps.starting_explicit.include(self._give_way, False)
+            self._steps.starting_explicit.include(self._hand_over_to_explicit_steps, False)
             self._captured = None
             self.uninstall()
             self._steps.restart_numbers()
@@ -160,7 +160,7 @@ class OptimizerSteps(Adapter):
             self._tell_of_captured_step()
         patience = max(_GIVE_UP_AFTER_NS, 10 * self._steps.sampler.typical)
         if step and calls_go_on and step.now() - step.start_time > patience:
-            self._set_aside()
+            self._end_early()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

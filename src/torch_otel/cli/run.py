@@ -26,15 +26,15 @@ def run(arguments: list[str], usage: str) -> int:
         complain(f"there is no module named {arguments[1]}")
         return 2
     if name in ("-m", "-c") and arguments[1:]:
-        return _become(sys.executable, [*_this_python(), *arguments])
+        return _exec(sys.executable, [*_this_python(), *arguments])
     if name.startswith("-"):
         complain(f"usage: {usage}")
         return 2
     program = shutil.which(name)
     if _is_for_this_python(name, is_command=program is not None):
-        return _become(sys.executable, [*_this_python(), *arguments])
+        return _exec(sys.executable, [*_this_python(), *arguments])
     if program := program or shutil.which(os.path.join(os.curdir, name)):
-        return _become(program, arguments)
+        return _exec(program, arguments)
     problem = "there is no script named {0}, and no such command"
     complain(("{0} is not executable" if os.path.isfile(name) else problem).format(name))
     return 2
@@ -86,7 +86,7 @@ def _arm_descendants() -> str | None:
     return started.marks
 
 
-def _become(program: str, arguments: list[str]) -> int:
+def _exec(program: str, arguments: list[str]) -> int:
     """With the same pid, so that signals and the exit status need no passing on."""
     if marks := _arm_descendants():
         launch_watch.start(marks)

@@ -28,7 +28,7 @@ def _results(trial: Trial, outcome: Outcome) -> str:
     return {True: "same", False: "differ", None: "not compared"}[is_same]
 
 
-def _pays(outcome: Outcome) -> tuple[str, int | None]:
+def _payback_verdict(outcome: Outcome) -> tuple[str, int | None]:
     best, eager = outcome.best, outcome.eager
     if not best.graphs:
         return "Nothing was compiled.", None
@@ -53,7 +53,7 @@ def _comparison(outcome: Outcome) -> str:
 
 
 def _as_data(outcome: Outcome) -> dict[str, Any]:
-    verdict, steps = _pays(outcome)
+    verdict, steps = _payback_verdict(outcome)
     return {
         "setup": trials.setup_code(outcome.best.settings),
         "trials": [
@@ -75,12 +75,13 @@ def _as_data(outcome: Outcome) -> dict[str, Any]:
         "steps_to_pay": steps,
         "comparison": _comparison(outcome),
         "remaining": [
-            {"kind": f.kind, "message": f.message, "fix": _edit(f)} for f in outcome.best.findings
+            {"kind": f.kind, "message": f.message, "fix": _fix_by_hand(f)}
+            for f in outcome.best.findings
         ],
     }
 
 
-def _edit(finding: Finding) -> str | None:
+def _fix_by_hand(finding: Finding) -> str | None:
     """The finding's fix, unless that is a setting, which a trial has tried already."""
     return None if finding.details.get("settings") else finding.fix
 

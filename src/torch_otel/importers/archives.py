@@ -53,7 +53,7 @@ class Member(NamedTuple):
     warnings: list[str]
 
 
-class _Meter:
+class _SizeGuard:
     """Counts what one file has given at each depth of packing."""
 
     def __init__(self, file: io.BufferedReader, progress: Callable[[int], object]) -> None:
@@ -76,10 +76,10 @@ class _Layer(io.RawIOBase):
     """A stream that ends, with a warning, where its packing is damaged."""
 
     def __init__(
-        self, inner: Any, kind: str, depth: int, meter: _Meter, warnings: list[str]
+        self, inner: Any, kind: str, depth: int, guard: _SizeGuard, warnings: list[str]
     ) -> None:
         self._inner, self._kind, self._depth = inner, kind, depth
-        self._meter, self._warnings = meter, warnings
+        self._guard, self._warnings = guard, warnings
         self._has_given = self._is_damaged = False
 
     def readable(self) -> bool:
@@ -105,7 +105,7 @@ class _Layer(io.RawIOBase):
             )
             self._is_damaged = True
         self._has_given = True
-        self._meter.add(self._depth, size)
+        self._guard.add(self._depth, size)
         return size
 
 
@@ -113,24 +113,24 @@ def unpack(path: Path, progress: Callable[[int], object] = lambda _: None) -> It
     """`progress` is given the number of bytes of the file that each read used."""
     try:
         with path.open("rb") as file:
-            yield from _members(str(path), file, "", 0, _Meter(file, progress), [])
+            yield from _members(str(path), file, "", 0, _SizeGuard(file, progress), [])
     except OSError as error:
         raise BadInput(f"it cannot be read ({error.strerror or error})") from None
 
 
 def _members(
-    name: str, raw: Any, kind: str, depth: int, meter: _Meter, warnings: list[str]
+    name: str, raw: Any, kind: str, depth: int, guard: _SizeGuard, warnings: list[str]
 ) -> Iterator[Member]:
-    meter.members += 1
+    guard.members += 1
     if depth > _MAX_LAYERS:
         raise TooLarge(f"it is packed more than {_MAX_LAYERS} layers deep")
-    if meter.members > _MAX_MEMBERS:
+    if guard.members > _MAX_MEMBERS:
         raise TooLarge(f"it holds more than {_MAX_MEMBERS:,} files")
-    stream: Any = io.BufferedReader(_Layer(raw, kind, depth, meter, warnings), 1 << 16)
+    stream: Any = io.BufferedReader(_Layer(raw, kind, depth, guard, warnings), 1 << 16)
     head = stream.peek()
     for magic, (packing, opened) in _PACKINGS.items():
         if head.startswith(magic):
-            yield from _members(name, opened(stream), packing, depth + 1, meter, warnings)
+            yield from _members(name, opened(stream), packing, depth + 1, guard, warnings)
             return
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         kind, files = "zip", _in_zip(raw if not depth and raw.seekable() else _in_memory(stream))
@@ -144,7 +144,7 @@ def _members(
             if size > MAX_UNPACKED:
                 raise _over_the_size_limit()
             if not PurePosixPath(inner_name).name.startswith("."):  # such as macOS adds
-                yield from _members(f"{name}/{inner_name}", inner, kind, depth + 1, meter, [])
+                yield from _members(f"{name}/{inner_name}", inner, kind, depth + 1, guard, [])
     except _DAMAGE as error:
         raise BadInput(f"its {kind} data ends early or is damaged ({error})") from None
     except (NotImplementedError, RuntimeError) as error:  # A password gives RuntimeError.

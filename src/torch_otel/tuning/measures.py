@@ -114,9 +114,8 @@ def _suggested(run: Run) -> tuple[Setting, ...]:
     found = list(filter(None, map(remedies.from_attributes, events)))
     for rows in recompiles.by_cause(run):
         found += recompiles.remedies_for(rows)
-        higher_limit = remedies.raised_limit(recompiles.needed_limit(rows))
         if recompiles.hits_limit(rows):
-            found.append(higher_limit)
+            found.append(remedies.raised_limit(recompiles.needed_limit(rows)))
     return tuple(settings.merged(remedy.setting for remedy in found if remedy.setting))
 
 

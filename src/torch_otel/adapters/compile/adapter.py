@@ -125,13 +125,13 @@ class Compiles(Adapter):
         stack: PhaseStack = self._local.stack
         return stack
 
-    def _steady(self, wall_time: int) -> int:
+    def _without_clock_jump(self, wall_time: int) -> int:
         """Torch reads the wall clock, which may have been set since the compile began."""
         compile = self._stack.compile
         return wall_time - clock.jump_since(compile.span.clock_offset if compile else clock.offset)
 
     def phase_started(self, name: str, time: int, fields: Fields, frame: FrameInfo | None) -> None:
-        stack, time = self._stack, self._steady(time)
+        stack, time = self._stack, self._without_clock_jump(time)
         self._services.steps.range_repeated.notify(name)
         if starts_compile(stack, name):
             self._start_compile(stack, name, time, fields, frame)
@@ -219,10 +219,10 @@ class Compiles(Adapter):
             gives_up = compile_hooks.gives_up(error)
             is_root = stack.phases[-1].is_root
             failure = Failure(type(error).__name__, str(error) if is_root else "", gives_up)
-        self._mapper.end_phase(stack, name, self._steady(time), failure)
+        self._mapper.end_phase(stack, name, self._without_clock_jump(time), failure)
 
     def instant(self, name: str, time: int, fields: Fields) -> None:
-        self._mapper.instant(self._stack, name, self._steady(time), fields)
+        self._mapper.instant(self._stack, name, self._without_clock_jump(time), fields)
 
     def metrics(self, fields: Fields) -> None:
         if not self._mapper.add_metrics(self._stack, fields) and fields.get("compile_id"):
@@ -237,7 +237,7 @@ class Compiles(Adapter):
     ) -> None:
         stack = self._stack
         if stack.compile:
-            start, frame = self._steady(start), stack.compile.frame
+            start, frame = self._without_clock_jump(start), stack.compile.frame
             comparison = Comparison(frame, self._mapper.frames, run) if frame else None
             stack.compile.add_reasons(reasons or [""], start, failures, comparison)
             stack.compile.span.announce()  # an interrupted compile keeps its cause
@@ -247,7 +247,7 @@ class Compiles(Adapter):
     def guards_timed(self, start: int, cold: float, hot: float | None, census: Census) -> None:
         stack = self._stack
         if stack.compile:
-            start = self._steady(start)
+            start = self._without_clock_jump(start)
             facts = {
                 **stack.compile.describe_guards(*census),
                 schema.GUARDS_COLD: cold,

@@ -336,8 +336,8 @@ class CompileSpan:
                 span.set_attribute(key, self._phase_seconds.get(name))
         if failure and is_error:
             span.fail(failure.type, self._message(failure.message))
-            soft = self._may_fall_back and outcome == "failed"
-            attributes[schema.SUPPRESSED] = soft and bool(metrics.get("config_suppress_errors"))
+            suppresses = self._may_fall_back and bool(metrics.get("config_suppress_errors"))
+            attributes[schema.SUPPRESSED] = suppresses and outcome == "failed"
             attributes[schema.FAILED_STEP] = self.failed_phase
         span.set_attributes(attributes)
         if schema.UNFINISHED in span.attributes:  # a log that ends here does not say how it went

@@ -229,7 +229,7 @@ def _for_an_object(cause: Cause) -> Remedy | None:
     return Remedy("create_once", subjects.get(cause.aspect) or f"`{name}`") if is_new else None
 
 
-def _particular(cause: Cause) -> Remedy | None:
+def _specific_remedy(cause: Cause) -> Remedy | None:
     aspect, role, evidence, name = cause.aspect, cause.role, cause.evidence, cause.variable
     if aspect is Aspect.CONCURRENT:
         text = "make this call once on one thread, before the other threads start"
@@ -265,7 +265,7 @@ def _has_few_cases(cause: Cause) -> bool:
 def remedy_for(cause: Cause) -> Remedy | None:
     if cause.aspect is Aspect.SIZE and cause.variable:
         return _for_a_size(cause)
-    if found := _particular(cause):
+    if found := _specific_remedy(cause):
         return found
     if cause.role is Role.INSTANCE:
         return Remedy("compile_whole", f"`{cause.owner}`")

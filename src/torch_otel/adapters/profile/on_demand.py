@@ -60,7 +60,7 @@ class Mailbox:
             make_private_folder(str(self.folder))
             _write(self.folder / "job.json", {"run_id": run_id, "rank": rank})
             self._is_open = True
-            _sweep()
+            _remove_abandoned_folders()
 
     def take_request(self) -> dict[str, Any] | None:
         if self._is_open and job_signals.exists(self._request):
@@ -81,7 +81,7 @@ class Mailbox:
             self.folder.rmdir()
 
 
-def _sweep() -> None:
+def _remove_abandoned_folders() -> None:
     """Remove what killed jobs left behind."""
     for folder in _root().iterdir():
         with job_signals.suppress(OSError, ValueError):

@@ -27,7 +27,7 @@ _COMPILE_EACH = (
 _KEEP_THE_CACHE = "Set TORCHINDUCTOR_CACHE_DIR to a folder that is kept from one start to the next."
 
 
-def _lookups(row: Row, result: str) -> bool:
+def _has_lookup(row: Row, result: str) -> bool:
     """A hit in AOTAutograd's cache makes the lookup in Inductor's needless."""
     caches = ("fx_graph", "aot_autograd") if result == "hit" else ("fx_graph",)
     events = (
@@ -38,8 +38,8 @@ def _lookups(row: Row, result: str) -> bool:
 
 def _caches(rows: list[RankRow]) -> str:
     on_one_rank = [row for rank, row in rows if rank == rows[0].rank]
-    hits = sum(_lookups(row, "hit") for row in on_one_rank)
-    misses = sum(_lookups(row, "miss") for row in on_one_rank)
+    hits = sum(_has_lookup(row, "hit") for row in on_one_rank)
+    misses = sum(_has_lookup(row, "miss") for row in on_one_rank)
     if not (hits or misses):
         return ""
     return f"{words.count(hits, 'compile')} hit Inductor's cache and {misses} missed it"
@@ -95,7 +95,7 @@ def _cold_cache(run: Run) -> Iterator[Finding]:
     first = [
         RankRow(p.rank, row) for p, row in run.rows(schema.COMPILE) if summary.is_first_compile(row)
     ]
-    missed = [found for found in first if _lookups(found.row, "miss")]
+    missed = [found for found in first if _has_lookup(found.row, "miss")]
     if missed and (folder := next(filter(None, folders), None)):
         message = f"Inductor's cache was empty at the start, and lies in {folder}, "
         message += "which a new container or node does not have. "

@@ -55,11 +55,11 @@ class SampleObserver:
     def would_add_to(self, span: SpanRecord) -> bool:
         if span.name == schema.STARTUP:
             self._first_step_at = span.end
-            self._job.sample_closely()
+            self._job.use_high_rate()
             return True
         if schema.BREAK_PLACES in span.attributes and not self._first_break_at:
             self._first_break_at = span.start
-            self._job.sample_closely()
+            self._job.use_high_rate()
         is_sampled = self._is_wanted and not self._job.problem
         return is_sampled and span_notes.may_have_a_line(
             span.attributes, (span.end - span.start) / 1e9

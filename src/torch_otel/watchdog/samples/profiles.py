@@ -63,7 +63,7 @@ def split_work(
     """
     work = in_steps.get("work", 0.0)
     phases = (
-        _by_marks(sampled, on_device)
+        _by_device_times(sampled, on_device)
         if on_device.get("backward")
         else _by_samples(sampled, in_steps)
     )
@@ -72,7 +72,9 @@ def split_work(
     return phases | {"other": max(0.0, work - sum(phases.values()))}
 
 
-def _by_marks(sampled: Mapping[str, float], on_device: Mapping[str, float]) -> dict[str, float]:
+def _by_device_times(
+    sampled: Mapping[str, float], on_device: Mapping[str, float]
+) -> dict[str, float]:
     """Where the stream may have been idle, it is in forward only for as long as the host was."""
     queued = on_device["queued_before_backward"]
     rest = on_device["before_backward"] - queued

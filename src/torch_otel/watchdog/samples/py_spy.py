@@ -139,10 +139,10 @@ def samples_in(output: Output) -> list[Sample]:
             stack.pop()
         if following is None or following.ts != event.ts or following.tid != event.tid:
             samples.append(Sample(output.started + event.ts * 1000, event.tid, tuple(stack)))
-    return list(_made_whole(samples))
+    return list(_with_lost_callers(samples))
 
 
-def _made_whole(samples: list[Sample]) -> Iterator[Sample]:
+def _with_lost_callers(samples: list[Sample]) -> Iterator[Sample]:
     """A stack that changes while it is read loses its outer frames, and that happens most in Python code.
 
     It gets the callers that its outermost function last had.

@@ -33,7 +33,7 @@ class Window(NamedTuple):
 class _Sampler:
     """Runs py-spy again and again on a thread of its own, and leaves the results in `windows`."""
 
-    _CLOSE_RATE: int
+    _HIGH_RATE: int
     _IS_WORKER: bool
 
     def __init__(self, share_of_a_core: float) -> None:
@@ -41,7 +41,7 @@ class _Sampler:
         self.share_of_a_core, self.problem = share_of_a_core, ""
         self.began_at = 0.0  # the monotonic start of the current run
         self._rate: float = _FIRST_RATE
-        self._is_close_until = 0.0
+        self._high_rate_until = 0.0
         self._recording: Recording | None = None
         self._sites: dict[Site | None, Site | None] = {}
         self._changed, self._is_stopped = threading.Condition(), False
@@ -60,9 +60,9 @@ class _Sampler:
                 recording.cut_short()
                 self._changed.wait_for(lambda: self._recording is not recording, patience)
 
-    def sample_closely(self) -> None:
-        """Use the high rate for the first seconds of the steps, which are all that a short job has."""
-        self._is_close_until = time.monotonic() + WINDOW
+    def use_high_rate(self) -> None:
+        """Sample faster in the first seconds of the steps, which are all that a short job has."""
+        self._high_rate_until = time.monotonic() + WINDOW
         self.cut_short()
 
     def _run_until_stopped(self) -> None:
@@ -78,8 +78,8 @@ class _Sampler:
     def _record(self, pid: int) -> str:
         """Returns what went wrong, if anything."""
         own_cpu, self.began_at = time.thread_time(), time.monotonic()
-        is_close = self.began_at < self._is_close_until - 1
-        rate = self._CLOSE_RATE if is_close else round(self._rate)
+        uses_high_rate = self.began_at < self._high_rate_until - 1
+        rate = self._HIGH_RATE if uses_high_rate else round(self._rate)
         try:
             with self._changed:
                 if self._is_stopped:
@@ -90,7 +90,7 @@ class _Sampler:
             main_thread = None
             for taken, thread, stack in samples_in(output):
                 threads.setdefault(thread, []).append(
-                    (taken, self._known(site_of(stack, self._IS_WORKER)))
+                    (taken, self._interned(site_of(stack, self._IS_WORKER)))
                 )
                 if stack and stack[0].function in _MAIN:
                     main_thread = thread
@@ -110,7 +110,7 @@ class _Sampler:
             )
         return "" if output.trace else output.complaint or "it gave no samples"
 
-    def _known(self, site: Site | None) -> Site | None:
+    def _interned(self, site: Site | None) -> Site | None:
         """Equal sites share their memory."""
         if len(self._sites) > _MOST_SITES:
             self._sites.clear()
@@ -129,7 +129,7 @@ def is_readable(pid: int) -> bool:
 
 
 class JobSampler(_Sampler):
-    _CLOSE_RATE, _IS_WORKER = 90, False
+    _HIGH_RATE, _IS_WORKER = 90, False
 
     def __init__(self, pid: int, open_work: OpenWork, share_of_a_core: float) -> None:
         self._pid, self._open_work = pid, open_work
@@ -151,7 +151,7 @@ class JobSampler(_Sampler):
 class WorkerSampler(_Sampler):
     """The workers of one DataLoader all do the same, so it takes one of each loader in turn."""
 
-    _CLOSE_RATE, _IS_WORKER = 40, True
+    _HIGH_RATE, _IS_WORKER = 40, True
 
     def __init__(self, share_of_a_core: float) -> None:
         self._pids: collections.deque[int] = collections.deque(maxlen=8)
@@ -161,7 +161,7 @@ class WorkerSampler(_Sampler):
     def follow(self, pid: int) -> None:
         with self._changed:
             self._pids.appendleft(pid)
-            self._is_close_until = self._is_close_until or time.monotonic() + 2 * WINDOW
+            self._high_rate_until = self._high_rate_until or time.monotonic() + 2 * WINDOW
         self.cut_short()
 
     def _next_pid(self) -> int | None:
