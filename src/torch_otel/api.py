@@ -93,11 +93,11 @@ def _start(arguments: dict[str, Any]) -> None:
     environment = Environment()
     options = Options.resolve(arguments, environment)
     check_objects(arguments)
-    has_wishes = any(value is not None for value in arguments.values())
-    if has_wishes and _is_automatic:
+    has_arguments = any(value is not None for value in arguments.values())
+    if has_arguments and _is_automatic:
         _stop(at_exit=False)
     if active.session is not None:
-        if has_wishes and arguments != active.session.arguments:
+        if has_arguments and arguments != active.session.arguments:
             safety.say_once("already instrumented; call uninstrument() first to change options")
         return
     if environment.get("OTEL_SDK_DISABLED", parse_flag, False):
@@ -187,7 +187,7 @@ def trace_handler(save_to: str | os.PathLike[str] | None = None) -> Callable[[An
 
 
 def run_folder() -> str | None:
-    """Of the latest session, even if it has ended."""
+    """The run folder of the latest session, even if that has ended."""
     session = active.session
     return session.services.output.run_folder if session else _run_folder
 

@@ -34,9 +34,8 @@ from .waits import CompileWaits
 from .warm_up_gauges import WarmUpGauges
 
 _REMEMBERED_FRAMES = 1024
-_SLOW_COMPILE = (
-    10**9
-)  # nanoseconds; its backward graph, which is compiled later, may take twice that
+# A compile counts as slow from here, since its backward graph may later take twice as long.
+_SLOW_COMPILE_NS = 10**9
 
 
 _exported_until_us = 0  # compiles before this were reported by an earlier session
@@ -57,7 +56,8 @@ class Compiles(Adapter):
         self._services, self._tracer, self._meters = services, services.tracer, services.meters
         self._mapper = CompileMapper(services.tracer, self._finished)
         self._records = collections.deque[Compilation](maxlen=services.options.max_compilations)
-        # Apart, or the hundreds of kernels that a first step tunes would push the compiles out.
+        # These are kept apart, or the hundreds of kernels that a first step tunes would push the
+        # compiles out.
         self._run_time_records = self._records.copy()
         self._assumed: dict[int, Assumptions] = {}
         self._local = threading.local()
@@ -125,13 +125,13 @@ class Compiles(Adapter):
         stack: PhaseStack = self._local.stack
         return stack
 
-    def _steady(self, wall_time: int) -> int:
+    def _without_clock_jump(self, wall_time: int) -> int:
         """Torch reads the wall clock, which may have been set since the compile began."""
         compile = self._stack.compile
         return wall_time - clock.jump_since(compile.span.clock_offset if compile else clock.offset)
 
     def phase_started(self, name: str, time: int, fields: Fields, frame: FrameInfo | None) -> None:
-        stack, time = self._stack, self._steady(time)
+        stack, time = self._stack, self._without_clock_jump(time)
         self._services.steps.range_repeated.notify(name)
         if starts_compile(stack, name):
             self._start_compile(stack, name, time, fields, frame)
@@ -141,11 +141,8 @@ class Compiles(Adapter):
     def _start_compile(
         self, stack: PhaseStack, name: str, time: int, fields: Fields, frame: FrameInfo | None
     ) -> None:
-        services, steps, recorder = (
-            self._services,
-            self._services.steps,
-            self._services.recorders.recorder,
-        )
+        services = self._services
+        steps, recorder = services.steps, services.recorders.recorder
         miss = recorder.claim_miss() if frame and recorder else None
         if frame:
             services.compile_starting.notify()
@@ -222,10 +219,10 @@ class Compiles(Adapter):
             gives_up = compile_hooks.gives_up(error)
             is_root = stack.phases[-1].is_root
             failure = Failure(type(error).__name__, str(error) if is_root else "", gives_up)
-        self._mapper.end_phase(stack, name, self._steady(time), failure)
+        self._mapper.end_phase(stack, name, self._without_clock_jump(time), failure)
 
     def instant(self, name: str, time: int, fields: Fields) -> None:
-        self._mapper.instant(self._stack, name, self._steady(time), fields)
+        self._mapper.instant(self._stack, name, self._without_clock_jump(time), fields)
 
     def metrics(self, fields: Fields) -> None:
         if not self._mapper.add_metrics(self._stack, fields) and fields.get("compile_id"):
@@ -240,7 +237,7 @@ class Compiles(Adapter):
     ) -> None:
         stack = self._stack
         if stack.compile:
-            start, frame = self._steady(start), stack.compile.frame
+            start, frame = self._without_clock_jump(start), stack.compile.frame
             comparison = Comparison(frame, self._mapper.frames, run) if frame else None
             stack.compile.add_reasons(reasons or [""], start, failures, comparison)
             stack.compile.span.announce()  # an interrupted compile keeps its cause
@@ -250,7 +247,7 @@ class Compiles(Adapter):
     def guards_timed(self, start: int, cold: float, hot: float | None, census: Census) -> None:
         stack = self._stack
         if stack.compile:
-            start = self._steady(start)
+            start = self._without_clock_jump(start)
             facts = {
                 **stack.compile.describe_guards(*census),
                 schema.GUARDS_COLD: cold,
@@ -273,10 +270,8 @@ class Compiles(Adapter):
                 )
             if self._unused:
                 self._unused.code_traced(graph.codes)
-            if (
-                not compile.explanation
-                and compile.span.now() - compile.span.start_time > _SLOW_COMPILE
-            ):
+            is_slow = compile.span.now() - compile.span.start_time > _SLOW_COMPILE_NS
+            if is_slow and not compile.explanation:
                 compile.span.set_attributes(repetition.attributes(origins(graph.nodes())))
             if compile.explanation and compile.frame:
                 compile.explanation.add_usage(graph)

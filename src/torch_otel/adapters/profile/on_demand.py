@@ -60,7 +60,7 @@ class Mailbox:
             make_private_folder(str(self.folder))
             _write(self.folder / "job.json", {"run_id": run_id, "rank": rank})
             self._is_open = True
-            _sweep()
+            _remove_abandoned_folders()
 
     def take_request(self) -> dict[str, Any] | None:
         if self._is_open and job_signals.exists(self._request):
@@ -81,13 +81,12 @@ class Mailbox:
             self.folder.rmdir()
 
 
-def _sweep() -> None:
+def _remove_abandoned_folders() -> None:
     """Remove what killed jobs left behind."""
     for folder in _root().iterdir():
         with job_signals.suppress(OSError, ValueError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER and not is_alive(
-                int(folder.name)
-            ):
+            is_old = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER
+            if is_old and not is_alive(int(folder.name)):
                 shutil.rmtree(folder)
 
 

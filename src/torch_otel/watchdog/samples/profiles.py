@@ -9,6 +9,7 @@ from .sites import Site
 from .timeline import Profile
 
 K = TypeVar("K", bound=Hashable)
+MODEL_PHASES = schema.PHASES[:-1]  # This leaves out `other`.
 
 
 def total(profile: Profile) -> float:
@@ -62,7 +63,7 @@ def split_work(
     """
     work = in_steps.get("work", 0.0)
     phases = (
-        _by_marks(sampled, on_device)
+        _by_device_times(sampled, on_device)
         if on_device.get("backward")
         else _by_samples(sampled, in_steps)
     )
@@ -71,7 +72,9 @@ def split_work(
     return phases | {"other": max(0.0, work - sum(phases.values()))}
 
 
-def _by_marks(sampled: Mapping[str, float], on_device: Mapping[str, float]) -> dict[str, float]:
+def _by_device_times(
+    sampled: Mapping[str, float], on_device: Mapping[str, float]
+) -> dict[str, float]:
     """Where the stream may have been idle, it is in forward only for as long as the host was."""
     queued = on_device["queued_before_backward"]
     rest = on_device["before_backward"] - queued
@@ -82,7 +85,7 @@ def _by_marks(sampled: Mapping[str, float], on_device: Mapping[str, float]) -> d
 def _by_samples(sampled: Mapping[str, float], in_steps: Mapping[str, float]) -> dict[str, float]:
     """A stack does not show that a phase waits for a peer or for a CPU, so those times are taken off."""
     work = in_steps.get("work", 0.0)
-    phases = {name: sampled.get(name, 0.0) for name in schema.PHASES[:-1]}
+    phases = {name: sampled.get(name, 0.0) for name in MODEL_PHASES}
     waited = max(0.0, in_steps.get("collective", 0.0) - sampled.get("collective", 0.0))
     for name in ("backward", "forward"):
         taken = min(waited, phases[name])
