@@ -34,8 +34,8 @@ class RequestSteps(Adapter):
         self._services, self._steps = services, services.steps
         self._makes_steps = services.options.auto_steps
         self._cancel = when_imported(_SDK, self._watch_tracers)
-        services.steps.starting_explicit.add(self._give_way)
-        services.optimizer_made.add(self._give_way)
+        services.steps.starting_explicit.add(self._stop_making_steps)
+        services.optimizer_made.add(self._stop_making_steps)
 
     def uninstall(self) -> None:
         self._cancel()
@@ -76,8 +76,8 @@ class RequestSteps(Adapter):
         # the request's task, or when it leaves the context that it made for the request.
         context.attach(Context(noted))
 
-    def _give_way(self) -> None:
-        self._steps.starting_explicit.include(self._give_way, False)
+    def _stop_making_steps(self) -> None:
+        self._steps.starting_explicit.include(self._stop_making_steps, False)
         self._makes_steps = False
         for step in reversed(list(self._steps.open.values())):
             if step.is_request:
