@@ -13,8 +13,8 @@ from ..findings.common import Finding
 from ..run import Process, Row, Run, Total
 from ..summary_format import Summary
 
-_MOST_BYTES, _MOST_OLD_ROWS = 100_000, 300  # of packed summaries; and of spans from before those
-_SHARE_OF_A_CORE, _SECONDS_AT_ONCE = 0.001, 1.0
+_MOST_BYTES, _MOST_OLD_ROWS = 50_000, 300  # of packed summaries; and of spans from before those
+_SHARE_OF_A_CORE, _SECONDS_AT_ONCE = 0.002, 0.5
 _LEAST_STUCK = 60.0  # seconds; a finding cannot be taken back if the request ends after all
 _GROWTH, _MOST_FINDINGS = 4, 1000
 # These rest on a share of the time or on stack samples, so they must be found twice in a row.
