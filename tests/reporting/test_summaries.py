@@ -171,6 +171,8 @@ def test_a_download_from_a_backends_page_is_read(jobs, form, indent):
     (jobs.folder / "traces.json").write_text(json.dumps(form(spans), indent=indent))
     report = json.loads(jobs.cli("report", "traces.json", "--json").stdout)
     assert report["findings"] == report_on(spans)["findings"] and report["complete"]
+    (jobs.folder / "cut.json").write_text(json.dumps(form(spans), indent=indent)[:-50])
+    assert "truncated" in jobs.cli("report", "cut.json", status=2).stderr
 
 
 def test_a_search_that_fills_its_limit_is_divided_and_a_part_is_named(receivers, monkeypatch):

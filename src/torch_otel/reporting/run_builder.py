@@ -63,7 +63,7 @@ def build_run(
     `read_at` is when they were taken from a backend, in Unix nanoseconds. By default that is now.
     """
     processes, summarized, warnings = _Processes(), _Processes(), []
-    summaries = Summaries(summarized.of)
+    summaries, first_error = Summaries(summarized.of), ""
     for name, lines in sources.items():
         damaged = 0
         for line in lines:
@@ -71,12 +71,14 @@ def build_run(
                 for request in decode_requests(line):
                     for process in _add_request(processes, summaries, request):
                         process.is_alive |= name in being_written
-            except _DAMAGED:
-                damaged += 1
+            except _DAMAGED as error:
+                damaged, first_error = damaged + 1, first_error or f" ({error})"
         if damaged:
             warnings.append(f"{name}: {damaged} torn or damaged lines were left out")
     if not processes:
-        raise BadInput("it holds no OTLP JSON lines, and no traces from Jaeger or Tempo")
+        raise BadInput(
+            f"it holds no OTLP JSON lines, and no traces from Jaeger or Tempo{first_error}"
+        )
     summaries.finish(read_at or time.time_ns())
     found = _fullest(list(processes.values()), list(summarized.values()))
     if not summaries or not set(found).isdisjoint(summarized.values()):
