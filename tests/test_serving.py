@@ -22,7 +22,7 @@ from opentelemetry.trace import SpanKind
 import torch_otel
 from support import spans
 from support.backends import is_listening
-from support.jobs import PROGRAMS, TIMEOUT, line_of
+from support.jobs import PROGRAMS, TIMEOUT, couriers_of, line_of
 from support.models import compiled, double
 from support.receiver import free_port, wait_for
 from support.simulation import Rank
@@ -30,6 +30,8 @@ from torch_otel.core.steps.step import Step
 from torch_otel.reporting import data
 from torch_otel.reporting.run_builder import build_run
 from torch_otel_exporters import CourierSpanProcessor, IndependentIdGenerator
+from torch_otel_exporters.courier.writer import Writer
+from torch_otel_exporters.settings import CourierConfig
 
 SERVER = "serving/server.py"
 
@@ -270,3 +272,43 @@ def test_an_unedited_server_under_opentelemetry_instrument(jobs, receivers):
     assert len(found.having("torch.step.slow_reason", "compile_wait")) == 2
     assert found.named("torch.compile")[-1].trace == found.named("GET /generate")[0].trace
     assert len({span.id for span in found}) == len(found)
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("SIGTERM", []), ("SIGSEGV", ["interrupted"])])
+def test_a_server_that_is_stopped_between_requests_has_not_died(jobs, name, kinds):
+    job = jobs.start("serving/stopped_server.py", name)
+    wait_for(lambda: not couriers_of(job.pid) and jobs.runs.exists())  # it is collected only then
+    jobs.finish(job, None)
+    assert [(f["kind"], f["seconds"]) for f in jobs.findings()] == [(kind, 0) for kind in kinds]
+
+
+def test_a_recompile_that_the_warm_up_was_meant_to_make_is_no_finding(record, jobs):
+    def backend(graph, inputs):
+        time.sleep(0.2)
+        return graph
+
+    record()
+    model = torch.compile(lambda x, mode: x + 1 if mode == "a" else x - 1, backend=backend)
+    for mode in "ab":
+        model(torch.ones(2), mode)
+    assert record.spans and "warm-up" in jobs.findings("recompiles")[0]["fix"]
+    torch_otel.mark_warm()
+    assert record.spans and jobs.findings() == []
+
+
+def test_a_request_that_waits_for_a_compile_in_a_model_worker_is_no_finding_of_its_own(jobs):
+    server, worker = Rank(0, 1), Rank(0, 1)
+    with mock.patch.object(Step, "attributes", {"http.route": "/predict"}):
+        for number in range(200):
+            server.step(20 + 2000 * (number in (100, 150)))
+            server.steps.judge_batch()
+    worker.now += 2000 * 10**6
+    worker.step(0, compile_ms=2000)
+    writer = Writer(CourierConfig({}, str(jobs.runs)))
+    writer.put_spans(
+        {"service.instance.id": "worker"}, [s for s in worker.spans if s.name != "torch.step"]
+    )
+    server.resource = {"service.instance.id": "server"}
+    server.write(jobs.runs, logs=server.steps.judge.take_route_counts())
+    (slow,) = jobs.findings("slow_steps")
+    assert slow["steps"] == [150] and "Step 150 (/predict) took" in slow["message"]

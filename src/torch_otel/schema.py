@@ -193,6 +193,7 @@ EXPECTED = _add("torch.compile.expected", "bool", "The only change is between tr
 PROFILED = _add("torch.compile.under_profiler", "string", "`on` or `with_stack`, if the compile ran under a profiler of the user's.")
 LIMIT_ELSEWHERE = _add("torch.compile.recompile_limit_elsewhere", "int", "A higher limit that another thread set, and that does not hold in this one.")
 AFTER_WARMUP = _add("torch.compile.after_warmup", "bool", "The compile began after `mark_warm()`.")
+WARMED_UP = _add("torch.compile.warmed_up", "bool", "On a log record in a run folder: `mark_warm()` has been called.")
 HEADROOM = _add("torch.compile.headroom", "int", "Further compiles of this function that torch will allow.")
 LIMIT = _add("torch.compile.recompile_limit", "int", "The limit in force on the compiling thread.")
 SKIP_REASON = _add("torch.compile.skip_reason", "string", "Why a skipped frame runs eagerly, where torch says.")

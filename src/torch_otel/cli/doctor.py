@@ -109,6 +109,7 @@ def _ignored_variables(options: Options, environment: Environment) -> list[str]:
     output_plan.given_resource(None, environment)
     used = environment.asked | {
         "OTEL_SDK_DISABLED",
+        "OTEL_PYTHON_ID_GENERATOR",
         "OTEL_TRACES_SAMPLER",
         "OTEL_TRACES_SAMPLER_ARG",
     }

@@ -75,6 +75,8 @@ def add_note(process: Process, note: Note) -> None:
         process.memory[time] = MemoryRecord(time, list(map(int, readings)), *room, kills)
     elif schema.PROCESS_STATE in attributes:
         process.states.add(attributes[schema.PROCESS_STATE])
+    elif schema.WARMED_UP in attributes:
+        process.has_warmed_up = True
     elif schema.STUCK_FOR in attributes:
         process.stuck_requests.append(note.as_row())
     elif schema.STALL_ACTIVITY in attributes:

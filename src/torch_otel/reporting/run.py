@@ -173,6 +173,7 @@ class Process:
     # The number of steps by route and by `schema.ROUTE_BUCKETS`.
     routes: collections.Counter[tuple[str, int]] = field(default_factory=collections.Counter)
     has_step_lists: bool = False
+    has_warmed_up: bool = False
     trains: bool = False  # see `schema.STEPS_TRAIN`
     # By `schema.SAMPLES_OF`. They are decoded only for the few ranks that are looked into.
     # Bytes are several of them as a summary packs them.

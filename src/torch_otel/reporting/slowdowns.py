@@ -13,6 +13,7 @@ from .lines import Cause
 from .run import Process, Run, StepKey
 from .step_series import (
     AVOIDABLE,
+    CROWDED_MACHINE,
     Piece,
     Series,
     blocks_of,
@@ -273,6 +274,9 @@ def _judged(found: Slowdown, early: list[Piece], late: list[Piece]) -> Slowdown 
     )
     if reason == "input" and step_total(early) <= 2 * input_waits.worker_count(series) + 2:
         return None  # the first steps only took the batches that the workers had prepared
+    waits = series.share_waiting_for_a_cpu(late) - series.share_waiting_for_a_cpu(early)
+    if waits >= CROWDED_MACHINE and reason in profiles.MODEL_PHASES:
+        return None  # an operator also waits for its other threads, which is not measured
     if not cause and reason not in AVOIDABLE:
         is_large = (
             found.after >= _SLOWER_WITHOUT_A_CAUSE * found.before

@@ -18,6 +18,7 @@ from .run import Process, Run, StepKey, StepTime
 MOST_LOOKED_INTO = 8  # processes, of any number that do the same
 AVOIDABLE = ("input", "gc", "checkpoint")  # the categories that can be a lasting cost
 _BUSY_MACHINE = 0.05  # the share of the time in which steps wait for a CPU
+CROWDED_MACHINE = 0.15  # the same share, from which that alone may explain a slower model
 _LEAST_LISTED = 0.8  # of the steps; a run folder of an earlier release has a sample of short ones
 
 

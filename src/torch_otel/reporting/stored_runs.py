@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,7 +44,10 @@ class StoredRuns:
 
     def _fetched(self, found: dict[str, bytes | None], what: str) -> Iterator[bytes]:
         traces = self.store.traces(found)
-        for trace in tqdm(traces, what, len(found), leave=False, unit=" traces", delay=1):
+        every = 0.1 if sys.stderr.isatty() else 5.0  # seconds; in a log each one stays
+        for trace in tqdm(
+            traces, what, len(found), False, mininterval=every, unit=" traces", delay=1
+        ):
             if trace and b'"torch.' in trace:
                 yield trace
             else:

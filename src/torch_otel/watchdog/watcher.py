@@ -36,6 +36,7 @@ class JobWatcher:
         self._findings: dict[int, Attributes] = {}  # by span id: its latest stack, and its stall
         self._stalled_steps: set[int] = set()
         self._told_as_open: set[int] = set()
+        self._is_a_server = self._was_stopped = False
         self._trace_between_steps = random_id(16)
         self._samples = SampleObserver(pid, self._open_work)
         self._memory = MemoryObserver(pid, self._open_work)
@@ -45,6 +46,7 @@ class JobWatcher:
         for record in logs:
             self._samples.hear(record)
             self._memory.hear(record)
+            self._is_a_server |= schema.ROUTES in record.attributes
 
     def would_add_to(self, span: SpanRecord) -> bool:
         return self._samples.would_add_to(span)
@@ -52,6 +54,8 @@ class JobWatcher:
     def observations(self, held: list[SpanRecord], job: JobFacts, at_once: bool) -> Observations:
         completed, logs, points = self._samples.observations(held, job, at_once)
         self._resource = job.resource
+        # After a graceful shutdown, uvicorn lets the signal that asked for it end the process.
+        self._was_stopped = self._is_a_server and job.fatal_signal in ("SIGTERM", "SIGINT", "")
         logs += self._gpu.observations(job)
         if job.fatal_signal == "SIGKILL" and self._memory.has_new_kills():
             self._open_work.show_fate(Fate.MUST_END_IN_ORDER)  # even if it has taken no step
@@ -97,7 +101,7 @@ class JobWatcher:
             parents = {span.parent_id for span in running}
             running = [s for s in running if s.name != schema.OUTSIDE_STEPS]
             running = [s for s in running if s not in ours or s.span_id in parents]
-        elif fate is Fate.MUST_END_IN_ORDER and not running:
+        elif fate is Fate.MUST_END_IN_ORDER and not (running or self._was_stopped):
             running = [self._between_steps()]
         running = [span._replace(attributes=span.attributes | self._gpu.facts) for span in running]
         return running + [span for span in spans if span.end] + self._unjudged()

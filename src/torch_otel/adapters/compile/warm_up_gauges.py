@@ -1,17 +1,25 @@
 """The gauges that tell whether warm-up is over, and how near each function is to its limit."""
 
+from torch_otel_exporters.records import LogRecord
+
 from ... import schema
 from ...core.services import Services
+from ...core.tracing import clock
 
 
 class WarmUpGauges:
     def __init__(self, services: Services) -> None:
-        self._meters = services.meters
+        self._meters, self._output = services.meters, services.output
         self._is_warm: bool | None = None  # None until anything is compiled
         self._compiles_left: dict[str, int] = {}
         services.identity_changed.add(self._publish)  # a forked worker has got a courier of its own
 
     def mark_warm(self) -> None:
+        if not self._is_warm:
+            record = LogRecord(
+                clock.now(), "warm-up is over", {schema.WARMED_UP: True}, is_warning=False
+            )
+            self._output.keep_records([record])
         self._is_warm = True
         self._publish()
 

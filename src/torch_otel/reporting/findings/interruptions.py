@@ -195,7 +195,16 @@ def _explain(ends: list[_End], processes: list[Process]) -> Iterator[Finding]:
     elif first is None:
         message += " It was waiting for a peer, which left no record of its end."
     rank = end.process.rank if first else None
-    finding = Finding("interrupted", message, end.rows[0].seconds, rank, None, _details(end, peers))
+    was_idle = end.process.routes and end.rows[0].name == schema.OUTSIDE_STEPS
+    seconds = 0.0 if was_idle else end.rows[0].seconds
+    finding = Finding(
+        "interrupted",
+        message,
+        seconds,
+        rank,
+        None,
+        _details(end, peers),
+    )
     finding = _with_memory(finding, [end])
     if first and finding.kind == "interrupted":  # the courier reads NVML once more after the end
         finding = with_gpu_health(finding, end.process, end.time, end.time + _LAST_READING_NS)

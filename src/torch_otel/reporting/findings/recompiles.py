@@ -130,9 +130,19 @@ def hits_limit(rows: list[RankRow]) -> bool:
     return any(found.row.get(schema.OUTCOME) == "limit_reached" for found in rows)
 
 
+def _is_the_warm_up(row: Row) -> bool:
+    """Its only fix is to make it happen before `mark_warm()`, which it did."""
+    names = {change.get(schema.REMEDY) for change in _changes(row)}
+    return names == {"warm_up"} and not row.get(schema.AFTER_WARMUP)
+
+
 def find_recompiles(run: Run) -> Iterator[Finding]:
+    compiles = run.rows(schema.COMPILE)
+    intended = {
+        row.id for process, row in compiles if process.has_warmed_up and _is_the_warm_up(row)
+    }
     for every in by_cause(run):
-        rows = _unexpected(every)
+        rows = [found for found in _unexpected(every) if found.row.id not in intended]
         if not rows or hits_limit(every) or rows[0].row.get(schema.CAUSE) == "concurrent":
             continue  # the last two have findings of their own
         late = [found for found in rows if found.row.get(schema.AFTER_WARMUP)]

@@ -3,12 +3,13 @@
 import statistics
 from collections.abc import Iterator
 
+from ... import schema
 from .. import input_waits, lines, words
 from ..run import Run
 from ..slow_groups import Group, slow_groups
-from ..slow_losses import VAGUE, SlowSteps, slow_steps
+from ..slow_losses import VAGUE, Loss, SlowSteps, slow_steps
 from ..steady_costs import steady_costs
-from ..step_series import seconds_of, step_total
+from ..step_series import CROWDED_MACHINE, seconds_of, step_total
 from .common import Finding
 from .fixes import TIME_THE_DEVICE, fix_for
 from .gpu_health import with_gpu_health
@@ -40,12 +41,22 @@ def find_slow_steps(run: Run) -> Iterator[Finding]:
             losses = [loss for loss in losses if loss.seconds >= _LEAST_EXCESS]
         if group.blame.reason in VAGUE and group.series and group.series.process.routes:
             losses = [loss for loss in losses if loss.seconds >= _LONG_PAUSE]  # requests vary
+            losses = [loss for loss in losses if not _waited_for_a_model_worker(run, loss)]
         losses = [loss._replace(seconds=loss.seconds * (1 - group.evaluation)) for loss in losses]
         group = group._replace(losses=losses)
         if losses and _is_worth_telling(group):
             yield _finding(run, group)
     if slow_steps(run).period:
         yield _host_time_finding(slow_steps(run))
+
+
+def _waited_for_a_model_worker(run: Run, loss: Loss) -> bool:
+    """Some servers run the model in a process that takes no steps. Its compile has the finding."""
+    (server, *_), compiles = loss.culprits, run.rows(schema.COMPILE)
+    step, host = server.steps[loss.key], server.resource.get(schema.HOST)
+    rows = (row for p, row in compiles if not p.steps and p.resource.get(schema.HOST) == host)
+    beside = sum(max(0, min(row.end, step.end) - max(row.start, step.start)) for row in rows)
+    return beside / 1e9 >= loss.seconds / 2
 
 
 def _starts_workers(group: Group) -> bool:
@@ -93,6 +104,8 @@ def _host_time_finding(found: SlowSteps) -> Finding:
 def _which_steps(group: Group) -> str:
     worst, lost = max(group.losses, key=lambda loss: loss.seconds), words.duration(group.seconds)
     steps = words.numbered("step", (loss.key.number for loss in group.losses))
+    routes = {process.steps[loss.key].route for loss in group.losses for process in loss.culprits}
+    route = f" ({', '.join(sorted(routes)[:3])})" if any(routes) else ""
     if group.period:
         each = words.duration(statistics.median(loss.seconds for loss in group.losses))
         share = (
@@ -103,7 +116,13 @@ def _which_steps(group: Group) -> str:
         in_all = f"{lost} in all" + (f", {min(share, 1):.0%} of the steps' time" if share else "")
         return f"Every {words.ordinal(group.period)} step takes {each} longer than usual ({steps}; {in_all})"
     in_all = f" in all (step {worst.key.number}: {words.duration(worst.seconds)})"
-    return f"{steps.capitalize()} took {lost} longer than usual{in_all if len(group.losses) > 1 else ''}"
+    return f"{steps.capitalize()}{route} took {lost} longer than usual{in_all if len(group.losses) > 1 else ''}"
+
+
+def _share_without_a_cpu(group: Group) -> float:
+    """0 if it is small. Only the step's own thread is measured, and not those that it waits for."""
+    share = group.series.share_waiting_for_a_cpu(group.pieces) if group.series else 0.0
+    return share if share >= CROWDED_MACHINE else 0.0
 
 
 def _why(run: Run, group: Group) -> str:
@@ -116,6 +135,8 @@ def _why(run: Run, group: Group) -> str:
         because += " to start new workers"
     if reason in ("unknown", "extra_calls") and site:
         because = f"spent the time {lines.where(site)}"
+    elif reason == "unknown" and group.is_the_models and (share := _share_without_a_cpu(group)):
+        because = f"spent the time in the model's usual work, and waited for a CPU for {share:.0%} of those steps"
     elif reason == "unknown" and group.is_the_models:
         because = "spent the time in the model's usual work, as a larger batch would"
     elif site:

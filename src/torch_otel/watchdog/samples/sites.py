@@ -132,7 +132,8 @@ def site_of(stack: tuple[Frame, ...], is_worker: bool) -> Site | None:
     chain = tuple(lines.values())[-_MOST_FRAMES:]
     uncompiled = () if is_worker or activity == "compile" else _outside_graphs(frames)
     if beneath := frames[own[-1] + 1 if own else 0 :]:
-        if activity == "other" and beneath[0].file.endswith("/asyncio/runners.py"):
+        ends = beneath[0].file, beneath[-1].file
+        if activity == "other" and any(file.endswith("/asyncio/runners.py") for file in ends):
             activity = "idle"  # the event loop runs, and none of the user's tasks does
         return Site(activity, chain, *_beneath(activity, beneath), uncompiled)
     line = line_at(*frames[-1][:2]) if own else None
