@@ -115,6 +115,8 @@ def test_each_route_has_its_own_usual_time_and_explicit_steps_take_over(record, 
     heavy, light = report["routes"]
     assert (heavy["steps"], light["steps"], report["steps"]) == (12, 108, 120)
     assert heavy["p99"] >= heavy["p50"] >= 0.049
+    text = jobs.cli("report", jobs.runs).stdout
+    assert ": 120 requests, 0 compiles\n\nRequest time: " in text
 
 
 def test_a_request_that_has_ended_gives_later_steps_no_route_and_training_takes_over(record, jobs):

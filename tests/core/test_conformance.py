@@ -238,7 +238,9 @@ def test_a_sampler_that_raises_harms_nothing_and_every_step_is_counted(record, c
             pass
     assert record.total("torch.step.duration") == 100
     torch_otel.uninstrument()
-    assert record.spans == [] and len([r for r in caplog.records if r.name == "torch_otel"]) == 1
+    # A step that the machine held up is slow, and a run folder keeps those whatever the sampler says.
+    assert [span for span in record.spans if not span.attributes.get(schema.STEP_SLOW)] == []
+    assert len([r for r in caplog.records if r.name == "torch_otel"]) == 1
     assert sum(safety.errors.values()) == 200
     safety.errors.clear()
 

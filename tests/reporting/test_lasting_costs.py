@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.sampled_rank import EVALUATION, LOGGING, METRIC, SampledRank
+from support.sampled_rank import EVALUATION, FORWARD, LOGGING, METRIC, SampledRank
 from torch_otel import schema
 from torch_otel_exporters.records import SpanRecord
 
@@ -161,6 +161,46 @@ def test_diff_puts_step_time_first_and_names_the_phase_and_the_line(jobs):
     jobs.cli("diff", usual, slower, "--step-time", 50)
     jobs.cli("diff", usual, noisy)
     jobs.cli("diff", slower, usual)
+
+
+def test_diff_fails_a_long_wait_that_recurs_and_not_one_that_came_once(jobs):
+    def waiting(name, steps, milliseconds):
+        return simulate(jobs.folder / name, lambda n: {"input_ms": milliseconds * (n in steps)})
+
+    epochs = (250, 500, 750)
+    usual, at_each_epoch = waiting("usual", (), 0), waiting("epochs", epochs, 3000)
+    result = json.loads(jobs.cli("diff", usual, at_each_epoch, "--json", status=1).stdout)
+    (failed,) = (change for change in result["changes"] if change["is_regression"])
+    assert (failed["measure"], failed["after"]) == (
+        "mean step time",
+        pytest.approx(0.029, rel=0.01),
+    )
+    jobs.cli("diff", usual, waiting("once", (500,), 9000))
+    jobs.cli("diff", at_each_epoch, waiting("slower disk", epochs, 5000))
+
+
+@pytest.mark.parametrize(("cpus", "words"), [(2, "has only 2 CPUs"), (32, "a free CPU for each")])
+def test_advice_to_add_workers_says_when_there_are_no_cpus_for_them(jobs, cpus, words):
+    rank = SampledRank()
+    for _ in range(300):
+        rank.train(input_ms=20)
+    rank.write(jobs.runs, {schema.CPUS: cpus})
+    (found,) = jobs.findings()
+    assert "num_workers=4" in found["fix"] and words in found["fix"]
+
+
+@pytest.mark.parametrize(("waited", "kinds"), [(0, ["slowdown"]), (20, [])])
+def test_a_line_of_the_model_is_not_blamed_for_a_crowded_machine(jobs, waited, kinds):
+    slower = {"extra": {FORWARD: 66}, "cpu_wait_ms": waited}
+    found = report(jobs, lambda number: slower if number >= 500 else {})
+    assert [finding["kind"] for finding in found["findings"]] == kinds
+    assert found["time"]["cpu_contention"] == pytest.approx(waited / 2)
+
+
+def test_slow_steps_in_the_model_say_how_long_they_waited_for_a_cpu(jobs):
+    slow = {"scale": 50, "cpu_wait_ms": 400}
+    (found,) = report(jobs, lambda number: slow if number in (300, 410, 777) else {})["findings"]
+    assert "waited for a CPU for 40% of those steps" in found["message"]
 
 
 def test_diff_forgives_a_compile_that_made_steps_faster(jobs):

@@ -36,8 +36,8 @@ def test_python_in_the_loop_has_its_line_its_caller_and_its_library_call(jobs):
     [
         ("collect", "gc", "collect", "Remove this `gc.collect()`"),
         ("checkpoint", "checkpoint", "checkpoint", "Save less often"),
-        ("no_workers", "input", "slow rows", "num_workers=4"),
-        ("too_few_workers", "input", "slow rows", "num_workers=4"),
+        ("no_workers", "input", "slow rows", "num_workers=4, persistent_workers=True"),
+        ("too_few_workers", "input", "slow rows", "num_workers=4, persistent_workers=True"),
         ("worker_start", "input", "worker_start", "persistent_workers=True"),
     ],
 )

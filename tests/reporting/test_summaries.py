@@ -209,6 +209,20 @@ def test_a_search_that_fills_its_limit_is_divided_and_a_part_is_named(receivers,
         ]
 
 
+def test_a_short_since_finds_a_job_whose_trace_began_earlier(receivers, monkeypatch):
+    receiver, rank = receivers(), Rank(0, 1)
+    for _ in range(180):
+        rank.step(10_000)
+        rank.ship()
+    receiver.received.append(("traces", otlp_proto.encode_spans(rank.resource, rank.for_backends)))
+    monkeypatch.setattr("time.time", lambda: rank.now / 1e9)
+    with Tempo(receiver).serving() as url:
+        runs = StoredRuns(trace_stores.connect(url, {}), 120)
+        assert [run.run_id for run in runs.listed()] == ["simulated"]
+        monkeypatch.setattr("time.time", lambda: rank.now / 1e9 + 86400)
+        assert runs.listed() == []
+
+
 def test_a_download_without_summaries_is_said_to_be_a_sample(jobs):
     rank = Rank(0, 1)
     for _ in range(500):

@@ -94,6 +94,7 @@ class Rank:
         number=None,
         input_ms=0,
         gc_ms=0,
+        cpu_wait_ms=0,
         before_ms=0,
         tokens=0,
         error=None,
@@ -117,7 +118,11 @@ class Rank:
         is_nccl = not (self.collective or "").startswith("gloo")
         waited = 0 if is_nccl else self._waited
         self._times = StepTimes(
-            int(input_ms * MS), int(waited), int(gc_ms * MS), 0, uses_nccl=is_nccl
+            int(input_ms * MS),
+            int(waited),
+            int(gc_ms * MS),
+            int(cpu_wait_ms * MS),
+            uses_nccl=is_nccl,
         )
         step.add_time("compile", compile_ms * MS)
         milliseconds += input_ms + gc_ms

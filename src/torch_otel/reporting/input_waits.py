@@ -3,17 +3,19 @@
 import bisect
 from collections.abc import Sequence
 
+from .. import schema
 from ..watchdog.samples import profiles
 from ..watchdog.samples.sites import Site
 from ..watchdog.samples.timeline import Profile
+from . import words
 from .step_series import Piece, Series, seconds_of, step_total
 
 KEEP_WORKERS = (
     "Keep the workers from one epoch to the next: `DataLoader(..., persistent_workers=True)`."
 )
 ADD_WORKERS = (
-    "Prepare batches in {more}worker processes: `DataLoader(..., num_workers={count})`. That needs a free "
-    "CPU for each, and an IterableDataset must divide its rows among them, or each gives them all. "
+    "Prepare batches in {more}worker processes: `DataLoader(..., num_workers={count}, persistent_workers=True)`. "
+    "{cpus} An IterableDataset must divide its rows among them, or each gives them all. "
     "If every epoch works out the same values, compute them once, before training."
 )
 
@@ -71,5 +73,13 @@ def site_of(series: Series, pieces: Sequence[Piece], usual: Sequence[Piece] = ()
 
 
 def more_workers(series: Series) -> str:
-    count = worker_count(series)
-    return ADD_WORKERS.format(more="more " if count else "", count=max(4, 2 * count))
+    """Samples cannot tell whether a worker computes or waits, so the user is told when that matters."""
+    present, cpus = worker_count(series), series.process.resource.get(schema.CPUS)
+    count = max(4, 2 * present)
+    about_cpus = "That needs a free CPU for each."
+    if cpus and cpus <= count:
+        about_cpus = (
+            f"This process has only {words.count(cpus, 'CPU')}, so that many help only if they wait "
+            "for a disk or the network. If they compute, give the job a CPU for each first."
+        )
+    return ADD_WORKERS.format(more="more " if present else "", count=count, cpus=about_cpus)

@@ -1,13 +1,24 @@
 """How the steps of two runs differ: in time, and in which phase, category and line."""
 
+import collections
+import math
 import statistics
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..watchdog.samples import profiles
 from . import lines, step_time
-from .run import Run, Times
+from .run import Run, StepKey, Times
 from .slow_groups import evaluation_steps
-from .step_series import Piece, blocks_of, jobs_in, series_of, step_total, weighted_quantile
+from .step_series import (
+    AVOIDABLE,
+    Piece,
+    blocks_of,
+    jobs_in,
+    series_of,
+    step_total,
+    weighted_quantile,
+)
 
 _LEAST_STEPS, _BLOCKS = 5, 10
 _LEAST_CHANGE = 20e-6  # seconds
@@ -15,6 +26,9 @@ _LEAST_CHANGE = 20e-6  # seconds
 # line explains a change, the threshold is this many times higher, and again on a busy machine.
 _NOISE_WITHOUT_A_CAUSE = 3
 _LEAST_SHIFT, _MOST_LINES = 0.15, 3  # as a share of the whole change
+_LEAST_REPEATS = 3
+# As a share of it. A disk's speed varies, so waits that take twice as long are still within doubt.
+_ERROR_OF_A_RECURRING_COST = 1 / 6
 _NOT_COMPARED = ("compile", "compile_wait", "cpu_contention", "profiler")
 
 
@@ -54,9 +68,30 @@ class Steps:
         steps = cls(run) if jobs_in(run) else None
         return steps if steps and steps.count >= _LEAST_STEPS else None
 
+    def _recurring_costs(self) -> dict[StepKey, float]:
+        """The usual price of each rare wait that comes back, such as a checkpoint or an epoch's start."""
+        step = weighted_quantile(((p.net_seconds, p.steps) for p in self._pieces), 0.5)
+        costs: dict[StepKey, float] = collections.defaultdict(float)
+        for category in AVOIDABLE:
+            paying = [p for p in self._pieces if p.is_listed and p.time_in(category) > step]
+            if len(paying) >= _LEAST_REPEATS:
+                usual = statistics.median(piece.time_in(category) for piece in paying)
+                for piece in paying:
+                    costs[piece.key] += usual
+        return costs
+
     def estimate(self, is_mean: bool) -> Estimate:
+        whole = self._estimate_without({}, is_mean)
+        if not (is_mean and (recurring := self._recurring_costs())):
+            return whole
+        # A few long waits look like noise. If they recur, only their length is in doubt.
+        doubt = _ERROR_OF_A_RECURRING_COST * sum(recurring.values()) / self.count
+        error = math.hypot(self._estimate_without(recurring, is_mean).error, doubt)
+        return whole._replace(error=min(whole.error, error))
+
+    def _estimate_without(self, costs: Mapping[StepKey, float], is_mean: bool) -> Estimate:
         def of(pieces: list[Piece]) -> float:
-            values = [(piece.net_seconds, piece.steps) for piece in pieces]
+            values = [(p.net_seconds - costs.get(p.key, 0) * p.is_listed, p.steps) for p in pieces]
             mean = sum(value * steps for value, steps in values) / step_total(pieces)
             return mean if is_mean else weighted_quantile(values, 0.5)
 

@@ -40,8 +40,16 @@ def time_or_dash(seconds: float | None) -> str:
     return words.duration(seconds) if seconds else "-"
 
 
+def _name_of_a_step(report: Report) -> str:
+    requests = sum(route["steps"] for route in report["routes"])
+    return "request" if requests and requests >= report["steps"] else "step"
+
+
 def headline(report: Report) -> str:
-    parts = [words.count(report[f"{noun}s"], noun) for noun in ("rank", "step", "compile")]
+    parts = [words.count(report["steps"], _name_of_a_step(report))]
+    if report["ranks"] > 1 or not report["routes"]:
+        parts.insert(0, words.count(report["ranks"], "rank"))
+    parts.append(words.count(report["compiles"], "compile"))
     if report["compiles"]:
         parts[-1] += f" in {words.duration(report['compile_seconds'])}"
         parts[-1] += " over all ranks" if report["ranks"] > 1 else ""
@@ -66,7 +74,9 @@ def step_line(report: Report) -> str:
     if not (figures := report["step_time"]):
         return ""
     median, p95 = (words.duration(figures[name]) for name in ("median", "p95"))
-    line = f"Step time: {median} (median), {p95} (95th percentile)"
+    line = (
+        f"{_name_of_a_step(report).capitalize()} time: {median} (median), {p95} (95th percentile)"
+    )
     if rate := figures.get("tokens_per_second"):
         line += f", {rate:,.0f} tokens a second{' over all ranks' if report['ranks'] > 1 else ''}"
     return line

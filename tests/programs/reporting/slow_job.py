@@ -54,11 +54,7 @@ model = Model(8, 8)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 options = {"num_workers": int(fault in ("worker_start", "too_few_workers"))}
 if is_fixed and fault in ("worker_start", "no_workers", "too_few_workers"):
-    options = (
-        {"num_workers": 1, "persistent_workers": True}
-        if fault == "worker_start"
-        else {"num_workers": 4}
-    )
+    options = {"num_workers": 1 if fault == "worker_start" else 4, "persistent_workers": True}
 loader = torch.utils.data.DataLoader(Rows(), batch_size=None, **options)
 epochs = {"worker_start": 5, "evaluation": 2}.get(fault, 1)
 for number, x in enumerate(x for _ in range(epochs) for x in loader):

@@ -135,6 +135,7 @@ def base_resource() -> Attributes:
     return {
         schema.SERVICE: script if script and not script.startswith("-") else "python",
         schema.HOST: os.uname().nodename,
+        schema.CPUS: len(os.sched_getaffinity(0)),
         schema.PYTHON_VERSION: sys.version.partition(" ")[0],
         "telemetry.sdk.name": "torch-otel",
         "telemetry.sdk.version": schema.VERSION,
