@@ -70,6 +70,19 @@ def test_with_the_couriers_processor_counts_are_exact_and_no_span_comes_twice(jo
     assert len(list(jobs.runs.iterdir())) == 1
 
 
+def test_the_apps_flush_keeps_its_own_timeout_when_the_endpoint_hangs(receivers):
+    receiver, provider = receivers().start(), new_provider()
+    receiver.fault = "hang"
+    provider.add_span_processor(CourierSpanProcessor(endpoint=receiver.url, exit_timeout=600))
+    torch_otel.instrument(tracer_provider=provider, exit_timeout=600)
+    serve(provider, 3)
+    began = time.monotonic()
+    assert not provider.force_flush(100) and time.monotonic() - began < 300
+    receiver.fault = None
+    torch_otel.uninstrument()
+    provider.shutdown()
+
+
 def test_with_a_stock_exporter_and_a_sampler_summaries_go_where_its_spans_go(receiver):
     module = over_grpc if receiver.protocol == "grpc" else over_http
     url = receiver.url + "/v1/traces" * (module is over_http)

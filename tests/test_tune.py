@@ -24,7 +24,8 @@ def test_it_finds_one_cause_behind_another_and_the_lines_do_the_same_when_pasted
     result = jobs.cli("tune", "--steps", "12", PROGRAM)
     assert "several times" in result.stderr.splitlines()[0] and "trial 2: eager" in result.stderr
     assert re.search(r"torch.compile .*a step takes .* compiled and .* eagerly", result.stdout)
-    pasted = [line.strip() for line in result.stdout.partition("Paste this")[2].splitlines()[2:]]
+    assert ("If you go on compiling" in result.stdout) != ("has paid" in result.stdout)
+    pasted = [line.strip() for line in result.stdout.partition("your program:")[2].splitlines()[2:]]
     assert pasted[0] == "import torch" and not {"model", "own-runs"} & {
         p.name for p in jobs.folder.iterdir()
     }

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 
@@ -17,7 +18,7 @@ from torch_otel.reporting.run_folder import read_run
 from torch_otel.reporting.stored_runs import StoredRuns
 from torch_otel_exporters.courier.writer import Occasion
 from torch_otel_exporters.otlp import otlp_json, otlp_proto
-from torch_otel_exporters.records import LogRecord
+from torch_otel_exporters.records import RUNNING, LogRecord
 
 
 def simulate(folder, milliseconds, steps, numbers=range(3), size=3, slow_share=0.0):
@@ -221,6 +222,19 @@ def test_a_short_since_finds_a_job_whose_trace_began_earlier(receivers, monkeypa
         assert [run.run_id for run in runs.listed()] == ["simulated"]
         monkeypatch.setattr("time.time", lambda: rank.now / 1e9 + 86400)
         assert runs.listed() == []
+
+
+@pytest.mark.parametrize(("minutes", "kinds"), [(5, []), (30, ["interrupted"])])
+def test_no_death_is_sent_while_the_summaries_may_only_be_late(jobs, receivers, minutes, kinds):
+    receiver, rank = receivers().start(), Rank(0, 1)
+    rank.now = time.time_ns() - minutes * 60 * 10**9
+    for _ in range(30):
+        rank.step(500)
+        rank.ship(logs=[LogRecord(rank.now, "", {schema.PROCESS_STATE: RUNNING})])
+    receiver.received.append(("traces", otlp_proto.encode_spans(rank.resource, rank.for_backends)))
+    with Tempo(receiver).serving() as url:
+        jobs.cli("report", "--from", url, "--run", "simulated", "--send", env=receiver.env)
+    assert receiver.every_span.named("torch.finding").values("torch.finding.kind") == kinds
 
 
 def test_a_download_without_summaries_is_said_to_be_a_sample(jobs):

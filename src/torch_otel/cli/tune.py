@@ -108,8 +108,9 @@ def _as_text(outcome: Outcome) -> list[str]:
     data = _as_data(outcome)
     lines = [*_table(outcome), "", data["verdict"], data["comparison"], ""]
     if data["setup"]:
+        advice = "Paste" if data["steps_to_pay"] else "If you go on compiling, paste"
         lines += [
-            "Paste this at the top of your program:",
+            f"{advice} this at the top of your program:",
             "",
             *(f"    {line}" for line in data["setup"].splitlines()),
         ]
