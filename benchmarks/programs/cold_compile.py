@@ -4,6 +4,7 @@ Two compiles in a row differ by 5%. These two run at once on one core, so the ma
 the same for both. The arguments are the number of pairs, and an endpoint, a folder or nothing.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -30,6 +31,8 @@ def compile_once(core, tool, together, results):
         torch._logging._init_logs()
     os.sched_setaffinity(0, {core})
     model = torch.compile(torch.nn.TransformerEncoderLayer(64, 4, 128))
+    # A full collection takes 4% of this compile, so both sides must be equally far from the next.
+    gc.collect()
     together.wait()
     start = cpu_seconds()
     model(torch.ones(4, 8, 64))
