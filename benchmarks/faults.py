@@ -7,12 +7,14 @@ import sys
 from common import PROGRAMS, heading, new_jobs, row
 
 from support import spans
+from support.jobs import line_of
 from support.receiver import wait_for
 from support.stalls import stalled_ranks
 
 SLOW = ("input", "gc", "checkpoint", "extra_calls", "cpu_contention", "unknown")
 FINDING = {"compile": "rank_stall", "crash": "interrupted", "killed": "interrupted"}
 KINDS = (*SLOW, *FINDING, "straggler", "hang")
+STAND_IN = ("steady_cost", None, line_of(PROGRAMS / "planted_fault.py", "work"))
 given = list(map(int, sys.argv[1:]))
 faults, healthy, seed = given + [50, 10, 0][len(given) :]
 chance = random.Random(seed)
@@ -25,7 +27,8 @@ def findings(jobs, kind, ranks, *plant):
         wait_for(lambda: len(stalled_ranks(spans.requests_in(jobs.runs))) == ranks)
     else:
         jobs.finish(job, status=None)
-    return jobs.findings()
+    # Every rank sleeps in place of a model's work, and the report rightly tells of that line.
+    return [f for f in jobs.findings() if (f["kind"], f["rank"], f["location"]) != STAND_IN]
 
 
 score = collections.Counter()

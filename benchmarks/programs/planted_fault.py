@@ -82,7 +82,7 @@ faults = {
 for number, batch in enumerate(torch.utils.data.DataLoader(Data(), batch_size=None)):
     if is_due(kind, number) and kind in faults:
         faults[kind]()
-    time.sleep(WORK * (1 + size / 4 * (is_culprit and kind == "straggler")))
+    time.sleep(WORK * (1 + size / 4 * (is_culprit and kind == "straggler")))  # line: work
     loss_of(model(batch)).backward()
     optimizer.step()
     optimizer.zero_grad()

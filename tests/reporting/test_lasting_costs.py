@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from support.sampled_rank import EVALUATION, FORWARD, LOGGING, METRIC, SampledRank
+from support.sampled_rank import EVALUATION, FORWARD, LOGGING, METRIC, SampledRank, site
 from torch_otel import schema
+from torch_otel.watchdog.samples.source_lines import Work
 from torch_otel_exporters.records import SpanRecord
 
 AT_METRIC, AT_LOGGING = "/job/train.py:20", "/job/train.py:30"
@@ -40,6 +41,33 @@ def test_an_ordinary_job_has_its_step_time_and_phases_and_no_finding(jobs):
         "Step time: 20 ms (median), 20 ms (95th percentile), 48,780 tokens a second"
         in jobs.cli("report").stdout
     )
+
+
+@pytest.mark.parametrize("reason", ["unknown", "cpu_contention", "checkpoint"])
+def test_one_stall_on_the_next_line_changes_neither_the_line_nor_the_price_of_a_steady_cost(
+    jobs, reason
+):
+    neighbour = site("checkpoint" if reason == "checkpoint" else "other", 21, "sync", Work.PYTHON)
+    stall = {"extra": {METRIC: 20, neighbour._replace(activity="other"): 100, neighbour: 2900}}
+    stall["cpu_wait_ms"] = 2900 * (reason == "cpu_contention")
+    simulate(jobs.runs, lambda number: stall if number == 60 else {"extra": {METRIC: 20}}, 120)
+    (steady,), (slow,) = jobs.findings("steady_cost"), jobs.findings("slow_steps")
+    assert (steady["location"], slow["steps"]) == (AT_METRIC, [60])
+    assert steady["seconds"] == pytest.approx(2.4, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "paying", [lambda ms: {"extra": {METRIC: ms}}, lambda ms: {"input_ms": ms}]
+)
+def test_a_cost_that_every_rank_pays_does_not_hide_one_ranks_stall(jobs, paying):
+    for number in range(2):
+        rank = SampledRank(number, 2)
+        for step in range(120):
+            stall = 1500 * (step == 60)
+            rank.train(**paying(20 + stall * number), wait_ms=stall * (1 - number))
+        rank.write(jobs.runs)
+    found = [(finding["kind"], finding["rank"]) for finding in jobs.findings()]
+    assert found == [("steady_cost", None), ("slow_steps", 1)]
 
 
 def test_two_steady_causes_are_two_findings(jobs):

@@ -11,6 +11,7 @@ from . import caches, input_waits, lines
 from .lines import Cause
 from .run import Process, Run, StepKey
 from .slow_groups import Group, evaluation_steps, slow_groups
+from .slow_losses import Loss
 from .step_series import (
     AVOIDABLE,
     MOST_LOOKED_INTO,
@@ -40,18 +41,23 @@ class SteadyCost(NamedTuple):
     site: Site | None
     cause: Cause | None = None
     stalls: frozenset[StepKey] = frozenset()  # the steps that lost far more than most
+    longest: float = 0.0  # the most that any other step paid, if a clock measured it
     worker_starts: int = 0  # if those have most of the cost
 
-    def includes(self, group: Group, key: StepKey) -> bool:
+    def includes(self, group: Group, loss: Loss) -> bool:
         """Whether a slow step is only one in which this cost was higher than usual."""
+        if group.series is self.series:
+            is_a_stall = loss.key in self.stalls
+        else:  # another rank's step, of which this rank knows only the size
+            is_a_stall = loss.seconds > 2 * max(
+                _STALL_FACTOR * self.seconds / self.steps, self.longest
+            )
         if self.reason == "python":
             # Collections that the line sets off cannot be elsewhere if the steps have no room.
             is_within = group.seconds > self.seconds / self.share - self.seconds
             is_alike = self.cause is not None and self.cause.is_like(group.cause)
-            return (
-                is_alike or (is_within and group.blame.reason == "gc")
-            ) and key not in self.stalls
-        return group.blame.reason == self.reason and key not in self.stalls
+            return (is_alike or (is_within and group.blame.reason == "gc")) and not is_a_stall
+        return group.blame.reason == self.reason and not is_a_stall
 
 
 def _in_category(series: Series, pieces: list[Piece], category: str) -> SteadyCost | None:
@@ -71,6 +77,7 @@ def _in_category(series: Series, pieces: list[Piece], category: str) -> SteadyCo
     if share < LEAST_SHARE or not (is_at_starts or usual > seconds / step_total(paying) / 10):
         return None
     found = SteadyCost(series, category, seconds, share, step_total(paying), None, stalls=stalled)
+    found = found._replace(longest=max(piece.time_in(category) for piece in paying))
     if category == "input":
         site = input_waits.site_of(series, starts if is_at_starts else paying)
         return found._replace(site=site, worker_starts=len(starts) * is_at_starts)
@@ -96,6 +103,20 @@ def _least_share(series: Series, cause: Cause) -> float:
 
 
 def _in_python(series: Series, pieces: list[Piece], groups: list[Group]) -> Iterator[SteadyCost]:
+    """Long stalls are left out of the samples, or one could take the place of a line beside it."""
+    usual = weighted_quantile(((piece.seconds, piece.steps) for piece in pieces), 0.5)
+    losses = (loss for group in groups for loss in group.losses)
+    stalled = frozenset(loss.key for loss in losses if loss.seconds > 2 * _STALL_FACTOR * usual)
+    rest = [piece for piece in pieces if not (piece.is_listed and piece.key in stalled)]
+    groups = [g._replace(losses=[x for x in g.losses if x.key not in stalled]) for g in groups]
+    for cost in _in_samples(series, rest, groups):
+        steps = step_total(pieces)
+        seconds = cost.seconds * steps / cost.steps  # the stalled steps paid it too
+        share, stalls = seconds / seconds_of(pieces), cost.stalls | stalled
+        yield cost._replace(seconds=seconds, share=share, steps=steps, stalls=stalls)
+
+
+def _in_samples(series: Series, pieces: list[Piece], groups: list[Group]) -> Iterator[SteadyCost]:
     whole, samples = seconds_of(pieces), series.sample_count(pieces)
     # Outside training and the model, a step's own code is simply what the step is for.
     has_a_model = series.process.trains or series.loop.lines

@@ -34,9 +34,7 @@ _BECAUSE = {
 def find_slow_steps(run: Run) -> Iterator[Finding]:
     steady = [cost for costs in steady_costs(run) for cost in costs]
     for group in slow_groups(run):
-        losses = [
-            x for x in group.losses if not any(cost.includes(group, x.key) for cost in steady)
-        ]
+        losses = [x for x in group.losses if not any(cost.includes(group, x) for cost in steady)]
         if group.blame.reason in VAGUE and not (group.site or group.period):
             losses = [loss for loss in losses if loss.seconds >= _LEAST_EXCESS]
         if group.blame.reason in VAGUE and group.series and group.series.process.routes:
