@@ -7,7 +7,7 @@ import pytest
 from support.sampled_rank import EVALUATION, FORWARD, LOGGING, METRIC, SampledRank, site
 from torch_otel import schema
 from torch_otel.watchdog.samples.source_lines import Work
-from torch_otel_exporters.records import SpanRecord
+from torch_otel_exporters.records import LogRecord, SpanRecord
 
 AT_METRIC, AT_LOGGING = "/job/train.py:20", "/job/train.py:30"
 
@@ -68,6 +68,23 @@ def test_a_cost_that_every_rank_pays_does_not_hide_one_ranks_stall(jobs, paying)
         rank.write(jobs.runs)
     found = [(finding["kind"], finding["rank"]) for finding in jobs.findings()]
     assert found == [("steady_cost", None), ("slow_steps", 1)]
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "kind"),
+    [
+        ((0, 0, 150), (50, 50, 50), "steady_cost"),
+        ((0, 0, 150), (0, 0, 150), "steady_cost"),
+        ((0, 0, 0), (50, 50, 50), "slowdown"),
+    ],
+)
+def test_a_worker_whose_batches_come_in_bursts_is_one_steady_cost(jobs, early, late, kind):
+    rank = SampledRank()
+    started = LogRecord(rank.now, "", {schema.WORKERS: [1]})
+    for number in range(150):
+        rank.train(scale=0.1, input_ms=(early if number < 24 else late)[number % 3])
+    rank.write(jobs.runs, logs=[started])
+    assert [(found["kind"], found["reason"]) for found in jobs.findings()] == [(kind, "input")]
 
 
 def test_two_steady_causes_are_two_findings(jobs):

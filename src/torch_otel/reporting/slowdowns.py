@@ -31,6 +31,7 @@ _LEAST_SECONDS, _LEAST_SHARE = 0.25, 0.05  # of the loss, and of all steps' time
 # A machine's own speed drifts. Where nothing but the model's usual work grew, it takes more.
 _SLOWER_WITHOUT_A_CAUSE, _LEAST_SHARE_WITHOUT_A_CAUSE = 1.75, 0.15
 _SAMPLES_FOR_A_PRICE = 100
+_LONGEST_BURST = 10  # steps
 _COMPARED_STEPS = 50  # on each rank
 
 
@@ -227,7 +228,18 @@ def _slowdown(job: list[Process]) -> Slowdown | None:
     early = series.warm[: max(first, end // 6 * is_gradual)]
     early = _without_spikes(series, early, _level(series, early)) if early else []
     judged = _judged(found._replace(seconds=lost), early, late) if late and early else None
+    if judged and judged.reason in ("input", "") and input_waits.worker_count(series):
+        # Batches that were prepared ahead come in bursts, which move the median and not the mean.
+        at_the_start = series.warm[: max(first, end // 3 * is_gradual)]
+        if _mean(late, after) < _SLOWER * _mean(at_the_start, after):
+            return None
     return judged and _priced_by_its_cause(judged, series.warm[:first], steady)
+
+
+def _mean(pieces: list[Piece], level: float) -> float:
+    """Without the stalls that no burst explains."""
+    ordinary = [piece for piece in pieces if piece.seconds < _LONGEST_BURST * level]
+    return seconds_of(ordinary) / (step_total(ordinary) or 1)
 
 
 def _priced_by_its_cause(found: Slowdown, early: list[Piece], slower: list[Piece]) -> Slowdown:

@@ -61,10 +61,10 @@ class SteadyCost(NamedTuple):
 
 
 def _in_category(series: Series, pieces: list[Piece], category: str) -> SteadyCost | None:
-    # Workers hand over their batches in turn, so a job may wait in only one step of several.
+    # Workers hand over their batches in turn and ahead of time, so only one step of several may wait.
     workers = input_waits.worker_count(series) if category == "input" else 0
     usual = weighted_quantile(
-        ((p.time_in(category), p.steps) for p in pieces), 1 - 1 / (2 * max(workers, 1))
+        ((p.time_in(category), p.steps) for p in pieces), 1 - 1 / (2 * (workers + 1))
     )
     stalls = [p for p in pieces if p.time_in(category) > max(_STALL_FACTOR * usual, _LEAST_STALL)]
     starts = input_waits.starts_workers(series, pieces) if workers else []
