@@ -183,12 +183,14 @@ def test_a_disk_that_fills_leaves_whole_lines(jobs):
     assert {file.read_bytes()[-1:] for file in jobs.runs.rglob("*.jsonl")} <= {b"", b"\n"}
 
 
-def test_a_run_folder_is_bounded_and_keeps_its_end(jobs):
-    job = jobs.start(ON_COMMAND, env={"TORCH_OTEL_OUTPUT_MB": "0.2"})
+# At some of these sizes, the last count of what was dropped pushes out a file of spans itself.
+@pytest.mark.parametrize("megabytes", [n / 100 for n in range(18, 26)])
+def test_a_run_folder_is_bounded_and_keeps_its_end(jobs, megabytes):
+    job = jobs.start(ON_COMMAND, env={"TORCH_OTEL_OUTPUT_MB": str(megabytes)})
     for _ in range(12):
         command(job, 30, size=1000)
     jobs.finish(job)
-    assert sum(file.stat().st_size for file in jobs.runs.rglob("*.jsonl")) <= 0.2 * 2**20
+    assert sum(file.stat().st_size for file in jobs.runs.rglob("*.jsonl")) <= megabytes * 2**20
     assert dropped(jobs, "run_folder_full") == 12 * 31 + 1 - len(jobs.spans) > 0
     assert jobs.spans.named("torch.step")[-1]["torch.step.number"] == 11
 

@@ -25,6 +25,7 @@ from .writer import Occasion, Writer
 
 _POLL_INTERVAL, _POLL_DURING_FLUSH = 0.05, 0.005
 _SHIP_INTERVAL = 0.5
+_ATTEMPTS_TO_COUNT_LOSSES = 4  # on a full disk, every attempt can lose something more
 # From linux/pidfd.h. Of `struct pidfd_info`, we use its mask and its exit status.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 
@@ -210,11 +211,19 @@ class Loop:
         deadline = self._journal.header[journal.DEADLINE] / 1e9 or began + patience
         deadline -= min(0.4, patience / 3)
         self._deliver_rest(max(deadline, time.monotonic() + min(1.0, patience / 2)), began)
-        if losses := self._writer.losses:
-            self._ship_with_points()
-            self._deliver_rest(deadline, began)
-            self._writer.tell(f"{losses} spans or log records were dropped; see torch_otel.dropped")
+        self._report_losses(deadline, began)
         self._writer.close()
+
+    def _report_losses(self, deadline: float, began: float) -> None:
+        """Writing the count can push more out of a full folder, and then it is written again."""
+        reported = 0
+        for _ in range(_ATTEMPTS_TO_COUNT_LOSSES):
+            if self._writer.losses > reported:
+                reported = self._writer.losses
+                self._ship_with_points()
+                self._deliver_rest(deadline, began)
+        if losses := self._writer.losses:
+            self._writer.tell(f"{losses} spans or log records were dropped; see torch_otel.dropped")
 
     def _deliver_rest(self, deadline: float, began: float) -> None:
         sender = self._writer.sender
