@@ -22,6 +22,7 @@ from opentelemetry.trace import SpanKind
 import torch_otel
 from support import spans
 from support.backends import is_listening
+from support.findings import on_any_machine
 from support.jobs import PROGRAMS, TIMEOUT, couriers_of, line_of
 from support.models import compiled, double
 from support.receiver import free_port, wait_for
@@ -206,7 +207,9 @@ def test_every_request_that_waits_behind_a_compile_links_to_it(record, jobs, beh
     assert len(waiting) == 30 + (behind == "batcher")
     assert all(step.links == [(recompile.trace, recompile.id)] for step in waiting)
     assert min(waiting.values("torch.step.time.compile_wait")) > 0.9
-    assert [finding["kind"] for finding in jobs.findings()] == ["recompiles"]
+    findings = jobs.findings()
+    assert [finding["kind"] for finding in on_any_machine(findings)] == ["recompiles"]
+    assert "compile_wait" not in [finding.get("reason") for finding in findings]
 
 
 def test_gauges_tell_of_warm_up_and_of_the_limit(record):
@@ -294,7 +297,8 @@ def test_a_server_that_is_stopped_between_requests_has_not_died(jobs, name, kind
     job = jobs.start("serving/stopped_server.py", name)
     wait_for(lambda: not couriers_of(job.pid) and jobs.runs.exists())  # it is collected only then
     jobs.finish(job, None)
-    assert [(f["kind"], f["seconds"]) for f in jobs.findings()] == [(kind, 0) for kind in kinds]
+    found = on_any_machine(jobs.findings())
+    assert [(f["kind"], f["seconds"]) for f in found] == [(kind, 0) for kind in kinds]
 
 
 def test_a_recompile_that_the_warm_up_was_meant_to_make_is_no_finding(record, jobs):
@@ -308,7 +312,7 @@ def test_a_recompile_that_the_warm_up_was_meant_to_make_is_no_finding(record, jo
         model(torch.ones(2), mode)
     assert record.spans and "warm-up" in jobs.findings("recompiles")[0]["fix"]
     torch_otel.mark_warm()
-    assert record.spans and jobs.findings() == []
+    assert record.spans and on_any_machine(jobs.findings()) == []
 
 
 def test_a_request_that_waits_for_a_compile_in_a_model_worker_is_no_finding_of_its_own(jobs):

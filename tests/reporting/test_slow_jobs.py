@@ -86,8 +86,8 @@ def test_a_slow_step_carries_its_line_on_its_span_and_phases_are_in_the_metrics(
     (step,) = jobs.spans.named("torch.step").having("torch.step.number", 31)
     assert step["torch.step.location"] == line_of(JOB, "stall")
     assert step["torch.step.library_call"] == "time.sleep"
-    finding = jobs.findings()[0]
-    assert (finding["steps"], finding["location"]) == ([31], line_of(JOB, "stall"))
+    (finding,) = (f for f in jobs.findings("slow_steps") if 31 in f["steps"])
+    assert finding["location"] == line_of(JOB, "stall")
     assert jobs.total("torch.step.phase.time", {"phase": "other"}) > 1.0
     work = jobs.total("torch.step.time", {"category": "work"})
     assert jobs.total("torch.step.phase.time") == pytest.approx(work, rel=0.01)
@@ -112,7 +112,7 @@ def test_where_sampling_is_not_permitted_it_says_so_and_names_no_line(jobs):
     assert [line for line in our_lines(result.stderr) if "stacks are not sampled" in line]
     report = json.loads(jobs.cli("report", "--json").stdout)
     assert "does not let one process read another" in report["warnings"][0]
-    assert report["phases"] is None and 40 in report["findings"][0]["steps"]
+    assert report["phases"] is None and any(40 in f.get("steps", ()) for f in report["findings"])
     assert {finding["location"] for finding in report["findings"]} == {None}
     assert not any(
         "torch.step.location" in step.attributes for step in jobs.spans.named("torch.step")

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from support import spans
+from support.findings import on_any_machine
 from support.interruptions import INTERRUPTED, interrupted
 from support.jobs import PROGRAMS, couriers_of
 from support.receiver import wait_for
@@ -75,13 +76,14 @@ def test_an_unsampled_step_arrives_in_its_trace_when_killed_before_the_courier_i
 
 def test_a_clean_exit_ends_what_a_daemon_thread_left_open_as_unfinished(jobs):
     jobs.run("watchdog/daemon_in_span.py")
-    assert jobs.spans.one("daemon")["torch_otel.unfinished"] and jobs.findings() == []
+    assert jobs.spans.one("daemon")["torch_otel.unfinished"]
+    assert on_any_machine(jobs.findings()) == []
     assert interrupted(jobs.spans) == [] and jobs.spans.one("torch.step").error is None
 
 
 def test_a_collective_that_its_worker_ends_during_a_clean_exit_is_no_death(jobs):
     jobs.run("watchdog/daemon_in_collective.py")
-    assert jobs.spans.one("gloo:all_reduce").error is None and jobs.findings() == []
+    assert jobs.spans.one("gloo:all_reduce").error is None and on_any_machine(jobs.findings()) == []
 
 
 @pytest.mark.parametrize("ending", ["bad sample", "kill"])

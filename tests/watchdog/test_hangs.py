@@ -48,7 +48,7 @@ def test_the_culprit_its_line_and_who_waits(jobs, receivers, fault):
 def test_a_mismatch_names_both_calls(jobs, receivers):
     hang(jobs, receivers, "mismatch")
     wait_for(lambda: jobs.findings("collective_mismatch"))
-    finding = jobs.findings()[0]
+    finding = on_any_machine(jobs.findings())[0]
     assert finding["rank"] == 1 and "rank 1 called broadcast" in finding["message"]
     assert "ranks 0, 2 called all_reduce" in finding["message"]
 
@@ -63,7 +63,7 @@ def test_a_long_checkpoint_is_no_hang(jobs, receivers):
 @pytest.mark.integration
 def test_a_compile_that_outlasts_the_timeout_is_the_cause(jobs):
     jobs.finish(jobs.start_torchrun(FAULTY, "compile"), status=1)
-    finding = jobs.findings()[0]
+    finding = on_any_machine(jobs.findings())[0]
     assert finding["rank"] == 1 and jobs.findings("hang") == []
     assert (
         "Rank 0 timed out in all_reduce because rank 1 was still compiling loss_of"

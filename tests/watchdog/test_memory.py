@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 
+from support.findings import on_any_machine
 from support.simulation import Rank
 from torch_otel import schema
 from torch_otel._torch import out_of_memory
@@ -24,7 +25,7 @@ def test_growth_is_given_in_bytes_a_step_with_the_step_at_which_memory_runs_out(
 
 def test_a_kill_after_growth_is_one_finding_that_names_the_signal(jobs):
     jobs.run(LEAK, "killed", status=-signal.SIGKILL)
-    (death,) = (finding for finding in jobs.findings() if finding["kind"] != "slow_steps")
+    (death,) = on_any_machine(jobs.findings())
     assert death["kind"] == "out_of_memory" and "probably" in death["message"]
     assert death["signal"] == "SIGKILL" and death["bytes_per_step"] == pytest.approx(
         4 * MIB, rel=0.1
@@ -33,7 +34,7 @@ def test_a_kill_after_growth_is_one_finding_that_names_the_signal(jobs):
 
 def test_a_kill_without_evidence_is_not_blamed_on_memory(jobs):
     jobs.run(LEAK, "killed", "flat", status=-signal.SIGKILL)
-    assert [f["kind"] for f in jobs.findings() if f["kind"] != "slow_steps"] == ["interrupted"]
+    assert [finding["kind"] for finding in on_any_machine(jobs.findings())] == ["interrupted"]
 
 
 @pytest.mark.parametrize(
