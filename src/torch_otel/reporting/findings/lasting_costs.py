@@ -17,7 +17,7 @@ _SPENT_ON = {
     "gc": "Python's garbage collector",
     "checkpoint": "checkpoints",
     "collective": "waiting in collectives",
-    "python": "your own code",
+    "python": "your own code and what it calls",
     "forward": "the forward pass",
     "backward": "the backward pass",
     "optimizer": "the optimizer",
