@@ -156,6 +156,7 @@ def test_a_request_that_has_ended_gives_later_steps_no_route_and_training_takes_
     ]
     report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
     assert [(row["route"], row["steps"]) for row in report["routes"]] == [("GET /health", 1)]
+    assert not report["steps_are_requests"]
 
 
 def test_requests_of_varied_size_are_not_slow_and_a_real_stall_is(jobs):
@@ -299,6 +300,7 @@ def test_a_server_that_is_stopped_between_requests_has_not_died(jobs, name, kind
     jobs.finish(job, None)
     found = on_any_machine(jobs.findings())
     assert [(f["kind"], f["seconds"]) for f in found] == [(kind, 0) for kind in kinds]
+    assert ": 2 requests, 0 compiles" in jobs.cli("report", jobs.runs).stdout
 
 
 def test_a_recompile_that_the_warm_up_was_meant_to_make_is_no_finding(record, jobs):

@@ -35,6 +35,7 @@ def build_with_findings(run: Run) -> tuple[Report, list[Finding]]:
         "time": time,
         "step_time": step_time.step_time(run),
         "routes": routes.by_route(run),
+        "steps_are_requests": routes.are_all_steps_requests(run),
         "phases": step_time.phases(run, time["work"]),
         "phases_on_device": step_time.are_phases_on_device(run),
         "startup": step_time.startup(run, time["startup"]),

@@ -17,6 +17,12 @@ def durations(run: Run) -> dict[str, list[tuple[float, float]]]:
     return found
 
 
+def are_all_steps_requests(run: Run) -> bool:
+    """The counts by route cannot tell, as they lack a running or stopped server's last second."""
+    steps = (step for process in run.processes for step in process.steps.values())
+    return any(process.routes for process in run.processes) and all(step.route for step in steps)
+
+
 def by_route(run: Run) -> list[dict[str, Any]]:
     """The route with the most time is first."""
     return [

@@ -41,8 +41,7 @@ def time_or_dash(seconds: float | None) -> str:
 
 
 def _name_of_a_step(report: Report) -> str:
-    requests = sum(route["steps"] for route in report["routes"])
-    return "request" if requests and requests >= report["steps"] else "step"
+    return "request" if report["steps_are_requests"] else "step"
 
 
 def headline(report: Report) -> str:

@@ -1,4 +1,4 @@
-"""Serves one request, and then lets a signal end it, as uvicorn does after its shutdown."""
+"""Serves two requests, and then lets a signal end it, as uvicorn does after its shutdown."""
 
 import signal
 import sys
@@ -8,7 +8,9 @@ from opentelemetry import trace
 import torch_otel
 
 torch_otel.instrument()
-with torch_otel.step():
-    trace.get_current_span().set_attribute("http.route", "/predict")
-torch_otel.flush(120)
+for is_flushed in (True, False):
+    with torch_otel.step():
+        trace.get_current_span().set_attribute("http.route", "/predict")
+    if is_flushed:
+        torch_otel.flush(120)
 signal.raise_signal(signal.Signals[sys.argv[1]])
