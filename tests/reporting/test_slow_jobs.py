@@ -95,7 +95,7 @@ def test_a_slow_step_carries_its_line_on_its_span_and_phases_are_in_the_metrics(
 
 def test_a_scheduled_evaluation_is_a_row_and_no_finding(jobs):
     report = report_of(jobs, "evaluation")
-    assert report["time"]["evaluation"] > report["time"]["work"] / 2
+    assert report["time"]["evaluation"] > max(3, report["time"]["work"])  # four of a second each
     assert not [f for f in report["findings"] if f.get("period")]
 
 

@@ -1,6 +1,7 @@
 """A small training job with one fault, or with `fixed` after its name, with the printed fix applied.
 
-Most faults sleep, so that they are large beside the model on a machine of any speed.
+The model and most faults last for a set time. So on a machine of any speed, a fault is large beside
+the model, and lasts long enough for its stack to be sampled many times.
 """
 
 import gc
@@ -18,9 +19,16 @@ fault, is_fixed = sys.argv[1], "fixed" in sys.argv
 has_slow_rows = fault in ("no_workers", "too_few_workers")
 
 
+def for_cpu_seconds(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        yield
+
+
 class Model(torch.nn.Linear):
     def forward(self, x):
-        torch.ops.aten.mm(WIDE, WIDE)
+        for _ in for_cpu_seconds(0.005):
+            torch.ops.aten.mm(WIDE, WIDE)
         return super().forward(x)
 
 
@@ -40,12 +48,13 @@ class Rows(torch.utils.data.Dataset):
 
 
 def report_progress():
-    json.dumps(HISTORY)  # line: python
+    for _ in for_cpu_seconds(0.08):
+        json.dumps(HISTORY)  # line: python
 
 
 def evaluate():
     with torch.no_grad():
-        for _ in range(60):
+        for _ in for_cpu_seconds(1.0):
             model(torch.ones(8))
 
 
@@ -57,6 +66,7 @@ if is_fixed and fault in ("worker_start", "no_workers", "too_few_workers"):
     options = {"num_workers": 1 if fault == "worker_start" else 4, "persistent_workers": True}
 loader = torch.utils.data.DataLoader(Rows(), batch_size=None, **options)
 epochs = {"worker_start": 5, "evaluation": 2}.get(fault, 1)
+assert torch_otel.flush(120)  # The courier, which takes the samples, has now started.
 for number, x in enumerate(x for _ in range(epochs) for x in loader):
     model(x).sum().backward()
     optimizer.step()
@@ -65,7 +75,8 @@ for number, x in enumerate(x for _ in range(epochs) for x in loader):
     if fault == "collect" and not is_fixed:
         gc.collect()  # line: collect
     if fault == "checkpoint" and (not is_fixed or number == 39):
-        torch.save(HISTORY, "state.pt")  # line: checkpoint
+        for _ in for_cpu_seconds(0.08):
+            torch.save(HISTORY, "state.pt")  # line: checkpoint
     if fault == "stall" and number == 30:
         time.sleep(1.5)  # line: stall
     if fault == "evaluation" and number % 20 == 18:
