@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import json
 import random
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -301,6 +302,17 @@ def test_a_server_that_is_stopped_between_requests_has_not_died(jobs, name, kind
     found = on_any_machine(jobs.findings())
     assert [(f["kind"], f["seconds"]) for f in found] == [(kind, 0) for kind in kinds]
     assert ": 2 requests, 0 compiles" in jobs.cli("report", jobs.runs).stdout
+
+
+def test_a_server_that_stops_itself_as_uvicorn_does_has_counted_its_last_request(jobs):
+    jobs.run("serving/stopped_server.py", "SIGTERM", status=-signal.SIGTERM)
+    assert [(row["route"], row["steps"]) for row in jobs.report()["routes"]] == [("/predict", 2)]
+    assert jobs.total("torch.step.duration") == 2
+
+
+def test_a_signal_still_stops_a_server_whose_handler_interrupted_one_of_our_locks(jobs):
+    variables = {"TORCH_OTEL_EXIT_TIMEOUT": "1"}
+    jobs.run("serving/stopped_under_lock.py", env=variables, status=-signal.SIGTERM)
 
 
 def test_a_recompile_that_the_warm_up_was_meant_to_make_is_no_finding(record, jobs):

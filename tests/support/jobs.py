@@ -82,8 +82,11 @@ class Jobs:
     def total(self, name, labels=None):
         return spans.total(spans.requests_in(self.runs), name, labels)
 
+    def report(self, folder=None):
+        return json.loads(self.cli("report", folder or self.runs, "--json").stdout)
+
     def findings(self, kind=None, folder=None):
-        found = json.loads(self.cli("report", folder or self.runs, "--json").stdout)["findings"]
+        found = self.report(folder)["findings"]
         return [finding for finding in found if kind in (None, finding["kind"])]
 
     def stop_all(self):

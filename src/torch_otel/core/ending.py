@@ -6,6 +6,7 @@ That is how `torch.multiprocessing.spawn`, Hydra and many scripts end after an e
 
 import opcode
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 
 from .. import safety
 from .._torch.patches import Patches
+
+_REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Ending(NamedTuple):
@@ -54,8 +57,23 @@ class EndingWatch:
             if is_main and frame.f_code.co_name == "<module>" and not hasattr(sys, "ps1"):
                 self._script = frame
 
-    def watch(self, patches: Patches, leaves_on_purpose: Callable[[], None]) -> None:
-        """`leaves_on_purpose` is called before a clean end that runs no exit hook."""
+    def watch(
+        self,
+        patches: Patches,
+        leaves_on_purpose: Callable[[], None],
+        stops_itself: Callable[[], None],
+    ) -> None:
+        """`leaves_on_purpose` is called before a clean end that runs no exit hook.
+
+        `stops_itself` is called before the program raises a signal that will end it, which is what
+        uvicorn does once it has shut down.
+        """
+
+        def note_signal(number: object = None) -> None:
+            if number in _REQUESTS_TO_STOP and signal.getsignal(number) == signal.SIG_DFL:
+                stops_itself()
+
+        patches.replace(signal, "raise_signal", _Noted(signal, "raise_signal", note_signal))
         patches.replace(sys, "exit", _Noted(sys, "exit", self._note))
         quit_at_once = _Noted(os, "_exit", lambda status: None if status else leaves_on_purpose())
         patches.replace(os, "_exit", quit_at_once)

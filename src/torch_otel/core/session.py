@@ -52,7 +52,7 @@ class Session:
         services.torch_imported.add(lambda: process_group.watch(services.patches, self._learn_rank))
         services.dynamo_imported.add(services.recorders.hook_dynamo)
         services.recorders.replacing.add(services.steps.use)
-        self._ending.watch(services.patches, self._leave_on_purpose)
+        self._ending.watch(services.patches, self._leave_on_purpose, self._flush_before_signal)
         # The program may flush or shut down its provider itself, and expects every span there.
         for name in ("force_flush", "shutdown"):
             if hasattr(provider := services.output.provider, "__dict__") and hasattr(
@@ -98,6 +98,11 @@ class Session:
     def _leave_on_purpose(self) -> None:
         if open_work := self.services.output.open_work:
             open_work.show_fate(Fate.LEAVES_ON_PURPOSE)
+
+    def _flush_before_signal(self) -> None:
+        """Another thread flushes, as this one may be in a handler that has interrupted our locks."""
+        timeout = self.services.options.exit_timeout
+        safety.start_thread("torch-otel-last", lambda: self.flush(timeout)).join(timeout)
 
     # ---- Identity. The rank may become known, or a worker turn out to be a rank, after the start.
 
