@@ -208,6 +208,14 @@ def test_diff_puts_step_time_first_and_names_the_phase_and_the_line(jobs):
     jobs.cli("diff", slower, usual)
 
 
+def test_diff_passes_a_higher_median_if_the_whole_run_is_shorter(jobs):
+    in_bursts = simulate(jobs.folder / "bursts", lambda n: {"gc_ms": 200 * (n % 10 == 0)})
+    spread_out = simulate(jobs.folder / "spread", lambda n: {"gc_ms": 8})
+    median, mean = json.loads(jobs.cli("diff", in_bursts, spread_out, "--json").stdout)["changes"]
+    assert median["after"] > 1.3 * median["before"] and mean["after"] < 0.8 * mean["before"]
+    jobs.cli("diff", spread_out, in_bursts, status=1)
+
+
 def test_diff_fails_a_long_wait_that_recurs_and_not_one_that_came_once(jobs):
     def waiting(name, steps, milliseconds):
         return simulate(jobs.folder / name, lambda n: {"input_ms": milliseconds * (n in steps)})

@@ -98,10 +98,15 @@ def compare(before: Run, after: Run, limits: Thresholds) -> tuple[list[Change], 
         for name, is_mean in measures.items()
     }
     signs = [sign for _, _, sign in verdicts.values()]
+    # A lower mean makes the whole run shorter, even if the typical step has taken on some work.
+    is_faster = signs[-1] < 0 or (min(signs) < 0 and max(signs) <= 0)
+    steps = [
+        Change(None, name, was, now, sign > 0 and not is_faster)
+        for name, (was, now, sign) in verdicts.items()
+    ]
     # The mean is shown only if it says something that the median does not.
-    steps = [Change(None, name, was, now, sign > 0) for name, (was, now, sign) in verdicts.items()]
     steps = steps if signs[-1] and signs[-1] != signs[0] else steps[:1]
-    forgiven: tuple[str, ...] = _PAID_FOR_BY_SPEED if min(signs) < 0 and max(signs) <= 0 else ()
+    forgiven: tuple[str, ...] = _PAID_FOR_BY_SPEED if is_faster else ()
     forgiven = forgiven or (_TIMES_OF_A_CALL if new.is_on_busy_machine else ())
     changes = [c._replace(is_regression=False) if c.measure in forgiven else c for c in changes]
     return steps + changes, step_diff.shifts(old, new) if any(signs) else []
