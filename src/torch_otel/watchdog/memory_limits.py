@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ..cgroups import groups_of, text_of
+
 
 class Room(NamedTuple):
     """In bytes."""
@@ -23,42 +25,22 @@ class _Files(NamedTuple):
 
 
 _VERSIONS = {
-    "cgroup": _Files(
-        "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control", "total_"
-    ),
-    "cgroup2": _Files("memory.max", "memory.current", "memory.events", ""),
+    1: _Files("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control", "total_"),
+    2: _Files("memory.max", "memory.current", "memory.events", ""),
 }
-
-
-def _text(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text(errors="replace")
-    return ""
 
 
 def numbers_in(path: Path) -> dict[str, int]:
     """From a file of the kernel's that has a name and a number on each line."""
     return {
-        name: int(number) for name, number in re.findall(r"^(\w+):?\s+(\d+)", _text(path), re.M)
+        name: int(number) for name, number in re.findall(r"^(\w+):?\s+(\d+)", text_of(path), re.M)
     }
 
 
 class MemoryLimits:
     def __init__(self, pid: int, proc: Path = Path("/proc")) -> None:
-        self._proc, self._files = proc, _VERSIONS["cgroup2"]
-        self._groups: list[Path] = []  # the process's own first, and then those around it
-        memberships = (line.split(":", 2) for line in _text(proc / f"{pid}/cgroup").splitlines())
-        paths = {name: path for _, names, path in memberships for name in names.split(",")}
-        kind, path = (
-            ("cgroup", paths["memory"]) if "memory" in paths else ("cgroup2", paths.get(""))
-        )
-        for line in _text(proc / f"{pid}/mountinfo").splitlines():
-            _, _, _, root, mounted_at, *_, file_system, _, options = line.split(" ")
-            is_ours = file_system == kind and (kind == "cgroup2" or "memory" in options.split(","))
-            if is_ours and path and Path(path).is_relative_to(root):
-                own = Path(path).relative_to(root)
-                self._groups = [Path(mounted_at, group) for group in (own, *own.parents)]
-                self._files = _VERSIONS[kind]
+        version, self._groups = groups_of(proc / str(pid), "memory")
+        self._proc, self._files = proc, _VERSIONS[version]
 
     def room(self) -> Room | None:
         """Under the limit that will be reached first. Cached files can be freed, so they are room."""
@@ -70,14 +52,14 @@ class MemoryLimits:
         )
         for group in self._groups:
             with contextlib.suppress(ValueError):  # "max", or no such file
-                limit = int(_text(group / self._files.limit))
+                limit = int(text_of(group / self._files.limit))
                 if not rooms or limit < rooms[0].limit:
                     stat = numbers_in(group / "memory.stat")
                     files = (
                         stat.get(f"{self._files.prefix}{kind}_file", 0)
                         for kind in ("active", "inactive")
                     )
-                    used = int(_text(group / self._files.usage)) - sum(files)
+                    used = int(text_of(group / self._files.usage)) - sum(files)
                     rooms.append(Room(limit, max(0, limit - used)))
         return min(rooms, key=lambda room: room.left, default=None)
 

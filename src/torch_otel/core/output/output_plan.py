@@ -12,7 +12,7 @@ from torch_otel_exporters.env import Environment
 from torch_otel_exporters.records import TRACES, Attributes
 from torch_otel_exporters.settings import MEGABYTE, CourierConfig
 
-from ... import launch, schema
+from ... import cgroups, launch, schema
 from ..tracing.span import Limits
 from . import app_provider
 from .options import DEFAULT_FOLDER, Options
@@ -135,7 +135,7 @@ def base_resource() -> Attributes:
     return {
         schema.SERVICE: script if script and not script.startswith("-") else "python",
         schema.HOST: os.uname().nodename,
-        schema.CPUS: len(os.sched_getaffinity(0)),
+        schema.CPUS: cgroups.usable_cpus(),
         schema.PYTHON_VERSION: sys.version.partition(" ")[0],
         "telemetry.sdk.name": "torch-otel",
         "telemetry.sdk.version": schema.VERSION,
