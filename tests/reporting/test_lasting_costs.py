@@ -87,6 +87,17 @@ def test_a_worker_whose_batches_come_in_bursts_is_one_steady_cost(jobs, early, l
     assert [(found["kind"], found["reason"]) for found in jobs.findings()] == [(kind, "input")]
 
 
+def test_samples_that_a_collector_has_cut_are_named_and_the_others_still_count(jobs):
+    rank = SampledRank()
+    for _ in range(300):
+        rank.train({METRIC: 20})
+    cut = {schema.SAMPLES: '[1800000000000000000,["forw', schema.SAMPLES_OF: 0}
+    rank.write(jobs.runs, logs=[LogRecord(rank.now + 1, "", cut)])
+    found = jobs.report()
+    assert not found["complete"] and "stack samples are damaged" in found["warnings"][0]
+    assert [finding["location"] for finding in found["findings"]] == [AT_METRIC]
+
+
 def test_two_steady_causes_are_two_findings(jobs):
     found = report(jobs, lambda number: {"extra": {METRIC: 20, LOGGING: 10}})["findings"]
     assert [(f["kind"], f["reason"], f["location"]) for f in found] == [

@@ -8,6 +8,7 @@ from . import findings, routes, step_time, summary, wall_time
 from .findings.common import Finding, users_line
 from .run import Run
 from .slow_groups import evaluation_seconds
+from .step_series import looked_into
 
 Report = dict[str, Any]
 
@@ -25,6 +26,8 @@ def build_with_findings(run: Run) -> tuple[Report, list[Finding]]:
     compiles = [row for _, row in run.rows(schema.COMPILE)]
     warnings, time = list(run.warnings), _time_table(run)
     warnings += summary.short_figures(run)
+    if any(series.has_damaged_samples for series in looked_into(run)):
+        warnings.append("some stack samples are damaged or cut, so lines and phases may be wrong")
     found = findings.find(run, warnings.append)
     return {
         "run_id": run.id,

@@ -132,6 +132,10 @@ class Series:
             self._timelines[thread] = Timeline.loads(summary_format.unpack_samples(stored))
         return self._timelines[thread]
 
+    @property
+    def has_damaged_samples(self) -> bool:
+        return any(self.timeline(thread).has_lost_a_part for thread in self.process.samples)
+
     def sampled(self, pieces: Iterable[Piece], of_worker: bool = False) -> Profile:
         """The seconds that were really sampled in these steps."""
         found: Profile = {}

@@ -6,7 +6,6 @@ attributes, so the summary holds its own resource, and the span's attributes are
 """
 
 import base64
-import contextlib
 import itertools
 import operator
 import zlib
@@ -136,6 +135,9 @@ def pack_samples(texts: list[str]) -> bytes:
 
 
 def unpack_samples(stored: Iterable[str | bytes]) -> Iterator[str]:
+    """A damaged item gives an empty text, which the reader of samples then counts as lost."""
     for item in stored:
-        with contextlib.suppress(*DAMAGED):
+        try:
             yield from [item] if isinstance(item, str) else _unzip(item).decode().split("\n")
+        except DAMAGED:
+            yield ""

@@ -33,6 +33,7 @@ class Timeline:
         self.times: list[int] = []
         self.sites: list[Site | None] = []
         self.rates: list[int] = []  # the samples a second at each time
+        self.has_lost_a_part = False  # one that `loads` could not read
 
     @property
     def end(self) -> int:
@@ -127,7 +128,7 @@ class Timeline:
                 sites = [*(known.setdefault(site, site) for site in made), None]
                 parts[stored.start] = stored, [sites[index] for index in stored.samples[::3]]
             except (msgspec.DecodeError, IndexError):
-                continue
+                timeline.has_lost_a_part = True
         for start, (stored, sites) in sorted(parts.items()):
             for site, offset, rate in zip(
                 sites, stored.samples[1::3], stored.samples[2::3], strict=False
