@@ -37,7 +37,7 @@ inline bool admit(Thread& thread, Call& call) {
   state.show_progress();
   Step* step = state.find_step(token);
   if (Step* own = step ? nullptr : state.latest_step_of(thread); own && own->is_automatic) step = own;
-  if (!step && !state.steps.empty() && is_autograd_thread(thread)) step = &state.steps.back();
+  if (!step) step = step_of_backward(thread);
   if (step) {
     call.step = step->token;
     step->has_first_call |= call.first;

@@ -86,7 +86,7 @@ inline PyObject* call_marked(PyObject* self, PyObject* const* arguments, Py_ssiz
     Thread& thread = this_thread();
     std::unique_lock lock(state.mutex);
     const Step* step = own_step(lock, thread, true);
-    if (!step && !state.steps.empty() && is_autograd_thread(thread)) step = &state.steps.back();
+    if (!step) step = step_of_backward(thread);
     token = step ? step->token : 0;
   }
   if (token) {

@@ -156,7 +156,7 @@ inline PyObject* on_collection(PyObject*, PyObject* const* arguments, Py_ssize_t
   } else if (const int64_t since = std::exchange(thread.collecting_since, 0)) {
     std::unique_lock lock(state.mutex);
     Step* step = own_step(lock, thread, true);
-    if (!step && !state.steps.empty() && is_autograd_thread(thread)) step = &state.steps.back();
+    if (!step) step = step_of_backward(thread);
     if (step && step->ledger.accounted_at_pause < 0) step->ledger.gc += now() - since;
   }
   Py_RETURN_NONE;

@@ -286,6 +286,11 @@ inline bool is_autograd_thread(Thread& thread) {
   return thread.is_autograd_thread;
 }
 
+// On a thread of autograd's, the step that it works for, and otherwise null. Needs the mutex.
+inline Step* step_of_backward(Thread& thread) {
+  return !state.steps.empty() && is_autograd_thread(thread) ? &state.steps.back() : nullptr;
+}
+
 // Each asyncio task has a context of its own. A thread may read its own state without the GIL.
 inline const void* this_task() {
   const PyThreadState* python = PyGILState_GetThisThreadState();

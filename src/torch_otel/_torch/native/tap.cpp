@@ -1,5 +1,6 @@
 // The tap's Python module. recorder.py describes its functions, but for those that call_hooks.py
-// installs it with. It takes readings and counts. Python sets every limit, and decides everything.
+// installs it with. It takes readings and counts, and works out a step's times on the device from
+// its events. Python decides which steps are slow, why, and what becomes a span.
 #define PY_SSIZE_T_CLEAN
 #include "calls.h"
 #include "device.h"
