@@ -13,10 +13,6 @@ from support.jobs import line_of, our_lines
 HOST_TIME = {"TORCH_OTEL_DEVICE_TIME": "0"}
 
 
-def report(jobs):
-    return json.loads(jobs.cli("report", "--json").stdout)
-
-
 def on_host(jobs, key):
     """What timed_steps.py itself measured in each step."""
     return [step[key] for step in json.loads((jobs.folder / "host.json").read_text())]
@@ -55,7 +51,7 @@ def test_device_time_is_the_planted_time_and_costs_no_sync(jobs, device):
     leaving, left = on_host(jobs, "left")[59]
     assert leaving - 0.05 < timed[59].end / 1e9 < left + 0.05
     assert slow_steps(jobs) == {} and findings_about(jobs, on_time(jobs)) == []
-    assert not report(jobs)["host_time_only"]
+    assert not jobs.report()["host_time_only"]
     if device == "sim":
         assert after["syncs"] - before["syncs"] == 6 and after["events_destroyed"] == 0
         assert after["events_made"] <= 24
@@ -117,7 +113,7 @@ def test_a_wait_of_the_programs_own_still_reaches_its_base(jobs, device):
 
 def test_without_the_tap_steps_keep_their_host_time(jobs, device):
     result = jobs.run("device/timed_steps.py", "none", env={"TORCH_OTEL_NATIVE_TAP": "0"})
-    assert "it needs our C++ extension" in result.stderr and report(jobs)["host_time_only"]
+    assert "it needs our C++ extension" in result.stderr and jobs.report()["host_time_only"]
 
 
 @pytest.mark.integration

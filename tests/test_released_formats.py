@@ -20,7 +20,7 @@ def copy(jobs, request):
 
 
 def test_the_report_has_the_counts_and_findings_of_the_job(jobs, copy):
-    report = json.loads(jobs.cli("report", copy / "runs", "--json").stdout)
+    report = jobs.report(copy / "runs")
     assert [report[key] for key in ("run_id", "ranks", "steps", "compiles")] == [
         "released",
         1,
@@ -41,7 +41,7 @@ def test_the_report_has_the_counts_and_findings_of_the_job(jobs, copy):
 
 def test_the_report_keeps_every_key_and_figure_that_the_release_printed(jobs, copy):
     then = json.loads((copy / "report.json").read_text())
-    now = json.loads(jobs.cli("report", copy / "runs", "--json").stdout)
+    now = jobs.report(copy / "runs")
     assert now.keys() >= then.keys()
     for key in ("compile_seconds", "compile_phases", "profile", "gpu_seconds"):
         assert now[key] == pytest.approx(then[key]), key

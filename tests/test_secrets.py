@@ -9,14 +9,11 @@ import pytest
 import torch
 
 import torch_otel
+from support.models import compiled
 from torch_otel_exporters import credentials
 
 X = torch.ones(2)
 MARK = "zq" + "7x"  # in two parts, so that no source line holds it
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="eager", **options)
 
 
 def exported(jobs):

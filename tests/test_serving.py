@@ -61,7 +61,7 @@ def test_with_the_couriers_processor_counts_are_exact_and_no_span_comes_twice(jo
     assert provider.force_flush(120_000) and len(jobs.spans.named("torch.compile")) == 1
     torch_otel.uninstrument()
     provider.shutdown()
-    found, report = jobs.spans, json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    found, report = jobs.spans, jobs.report()
     assert len({span.id for span in found}) == len(found) and not found.orphans()
     assert {span.resource["service.name"] for span in found} == {"scorer"}
     assert (report["steps"], report["functions"][0]["calls"], report["complete"]) == (
@@ -126,7 +126,7 @@ def test_each_route_has_its_own_usual_time_and_explicit_steps_take_over(record, 
     steps = record.spans.named("torch.step").having("torch.step.route", "POST /predict")
     assert all(step["torch.step.typical_duration"] >= 0.05 for step in steps[3:]) and len(steps) > 3
     assert sum(steps.values("torch.step.slow")) < 6
-    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    report = jobs.report()
     heavy, light = report["routes"]
     assert (heavy["steps"], light["steps"], report["steps"]) == (12, 108, 120)
     assert heavy["p99"] >= heavy["p50"] >= 0.049
@@ -155,7 +155,7 @@ def test_a_request_that_has_ended_gives_later_steps_no_route_and_training_takes_
         *["optimizer"] * 5,
         "explicit",
     ]
-    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    report = jobs.report()
     assert [(row["route"], row["steps"]) for row in report["routes"]] == [("GET /health", 1)]
     assert not report["steps_are_requests"]
 
@@ -167,7 +167,7 @@ def test_requests_of_varied_size_are_not_slow_and_a_real_stall_is(jobs):
             server.step(50 * sizes.lognormvariate(0, 0.7) + 3000 * (number == 2000))
             server.steps.judge_batch()
     server.write(jobs.runs, logs=server.steps.judge.take_route_counts())
-    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    report = jobs.report()
     (finding,) = report["findings"]
     assert 2000 in finding["steps"] and len(finding["steps"]) < 4
     assert (
@@ -239,7 +239,7 @@ def test_a_forked_worker_does_not_report_its_parents_totals_again(jobs):
 
 def test_forked_workers_share_a_run_and_no_trace(jobs):
     jobs.run("serving/forked_workers.py")
-    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    report = jobs.report()
     assert report["steps"] == len({step.trace for step in jobs.spans.named("torch.step")}) == 10
 
 

@@ -95,7 +95,7 @@ def test_a_store_of_traces_has_the_whole_answer(jobs, store):
 
     for rank in reversed(ranks):
         jobs.finish(rank)
-    whole = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    whole = jobs.report()
     summed = wait_for(lambda: (report := stored())["complete"] and report)
     assert blamed(summed) == blamed(whole) and summed["functions"] == whole["functions"]
     for key in ("steps", "wall_seconds", "time", "step_time"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_otel
-from support.models import Net, compiled
+from support.models import Net, both_recorders, compiled
 
 X = torch.ones(2, 4)
 
@@ -47,7 +47,7 @@ class Inlinable(torch.optim.Optimizer):
                 parameter.data.mul_(0.5)
 
 
-@pytest.mark.parametrize("native", [True, False])
+@both_recorders
 @pytest.mark.parametrize("kind", ["two", "compiled", "inlined", "whole step", "one idle"])
 def test_one_step_however_the_optimizers_are_arranged(record, kind, native):
     record(native_tap=native)
@@ -75,7 +75,7 @@ def test_one_step_however_the_optimizers_are_arranged(record, kind, native):
         ] == [2] * 4
 
 
-@pytest.mark.parametrize("native", [True, False])
+@both_recorders
 def test_optimizers_that_step_unevenly_leave_each_call_in_its_own_step(record, native):
     record(native_tap=native)
     net = Net()

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import torch_otel
-from support.models import GUARDS_METHODS, GUARDS_OVERRIDES, Block, Net, compiled
+from support.models import GUARDS_METHODS, GUARDS_OVERRIDES, Block, Net, both_recorders, compiled
 
 X = torch.ones(2, 4)
-both_recorders = pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
 
 
 def stale_targets(record):

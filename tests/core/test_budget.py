@@ -8,7 +8,7 @@ import torch
 from opentelemetry import trace
 
 import torch_otel
-from support.models import MARKS_ONLY_FOR_PROFILERS, compiled, double
+from support.models import MARKS_ONLY_FOR_PROFILERS, both_recorders, compiled, double
 from support.simulation import Rank
 from support.waits import join
 
@@ -31,7 +31,7 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
+@both_recorders
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_habit_keeps_the_step_and_not_its_calls(record, habit, native):
     if MARKS_ONLY_FOR_PROFILERS and not native:
@@ -87,7 +87,7 @@ def test_slow_steps_are_capped_and_one_that_stands_out_is_still_kept():
     assert 2000 in [span.attributes["torch.step.number"] for span in slow]
 
 
-@pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
+@both_recorders
 def test_a_step_on_another_thread_does_not_lift_the_budget(record, native):
     record(span_budget=0, native_tap=native)
     function = compiled(double)

@@ -12,11 +12,7 @@ import torch
 from opentelemetry import context, trace
 
 import torch_otel
-from support.jobs import ROOT
-from support.models import compiled, double
-
-HOST = ROOT / "tests" / "programs" / "host"
-both_recorders = pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
+from support.models import both_recorders, compiled, double
 
 
 def alive(references):
@@ -121,7 +117,7 @@ def test_unwinding_through_spans_is_linear_in_their_number(record):
 
 
 def test_reaching_the_recursion_limit_leaves_nothing_open(jobs):
-    result = jobs.python(HOST / "deep_recursion.py")
+    result = jobs.run("host/deep_recursion.py")
     depth, limit = map(int, result.stdout.split())
     assert depth > limit - 30 and result.stderr == ""
     assert not jobs.spans.having("torch_otel.interrupted", True) and not jobs.spans.orphans()

@@ -9,13 +9,11 @@ import pytest
 import torch
 
 import torch_otel
-from support.jobs import ROOT
+from support.jobs import PROGRAMS
 from support.models import Net, compiled, double
 from support.receiver import wait_for
 from torch_otel._torch import tap_build
 from torch_otel._torch.patches import Patches
-
-HOST = ROOT / "tests" / "programs" / "host"
 
 
 def test_ranks_agree_through_torchruns_store_without_importing_torch(jobs):
@@ -28,7 +26,7 @@ def test_ranks_agree_through_torchruns_store_without_importing_torch(jobs):
         "MASTER_PORT": str(store.port),
     }
     for rank in "01":
-        jobs.python(HOST / "static_rendezvous.py", env={**variables, "RANK": rank})
+        jobs.run("host/static_rendezvous.py", env={**variables, "RANK": rank})
     agreed = store.get("torch_otel/run").decode()
     assert [span.resource["torch.run.id"] for span in jobs.spans.named("torch.step")] == [
         agreed
@@ -36,7 +34,7 @@ def test_ranks_agree_through_torchruns_store_without_importing_torch(jobs):
 
 
 def test_a_decorated_function_can_be_pickled_and_its_copy_is_traced(jobs):
-    assert jobs.python(HOST / "pickle_decorated.py").stdout == "[2, 2]\n"
+    assert jobs.run("host/pickle_decorated.py").stdout == "[2, 2]\n"
     assert jobs.spans.named("work").values("kind") == ["sum"] * 2
 
 
@@ -50,7 +48,7 @@ def test_a_scope_can_be_copied_while_it_is_open(record):
 
 @pytest.mark.parametrize("jump", [-3600, 3600])
 def test_setting_the_wall_clock_changes_no_duration(jobs, jump):
-    now = int(jobs.python(HOST / "wall_clock_is_set.py", jump).stdout)
+    now = int(jobs.run("host/wall_clock_is_set.py", jump).stdout)
     found = jobs.spans
     assert all(0 < span.end - span.start < 600e9 for span in found)
     step = found.one("torch.step")
@@ -78,11 +76,11 @@ def test_a_window_never_waits_for_the_gil_under_an_operators_lock(jobs):
     # Named for a standard module, which the courier must not take from the working folder.
     root, library = Path(torch.__file__).parent, jobs.folder / "operator.so"
     flags = [flag for flag in tap_build._flags() if not flag.endswith(("tap.cpp", "hidden"))]
-    source = HOST / "operator_under_lock.cpp"
+    source = PROGRAMS / "host/operator_under_lock.cpp"
     subprocess.run(
         ["g++", source, *flags, f"-Wl,-rpath,{root}/lib", "-o", library], check=True, timeout=600
     )
-    jobs.python(HOST / "window_meets_locked_operator.py", library)
+    jobs.run("host/window_meets_locked_operator.py", library)
     assert jobs.spans.parent_of(jobs.spans.one("test::inner")).name == "request"
 
 

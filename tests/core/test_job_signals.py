@@ -9,30 +9,25 @@ import pytest
 import torch
 
 import torch_otel
-from support.jobs import ROOT
 from support.receiver import wait_for
 from torch_otel.core import active
 from torch_otel_exporters import job_signals
 
-HOST = ROOT / "tests" / "programs" / "host"
-
 
 def test_a_handlers_exception_passes_from_every_line_of_ours(jobs):
-    lines, hidden = jobs.python(HOST / "signal_at_every_line.py").stdout.split(maxsplit=1)
+    lines, hidden = jobs.run("host/signal_at_every_line.py").stdout.split(maxsplit=1)
     assert int(lines) > 300 and hidden.strip() == "[]"
 
 
 @pytest.mark.parametrize("native", ["1", "0"], ids=["native", "fallback"])
 def test_no_alarm_is_lost_in_compiled_calls(jobs, native):
-    result = jobs.python(
-        HOST / "alarms_in_compiled_calls.py", env={"TORCH_OTEL_NATIVE_TAP": native}
-    )
+    result = jobs.run("host/alarms_in_compiled_calls.py", env={"TORCH_OTEL_NATIVE_TAP": native})
     # Others lose some too: torch in a guard written in Python, and libraries in their finalizers.
     assert [place for place in result.stdout.split() if "torch_otel" in place] == []
 
 
 def test_our_threads_take_no_signal(jobs):
-    result = jobs.python(HOST / "thread_masks.py")
+    result = jobs.run("host/thread_masks.py")
     assert result.stdout.splitlines() == ["['main']", "['main']", "SIGTERM"]
 
 
@@ -48,7 +43,7 @@ def could_hide_an_exception(node):
 
 
 def test_every_except_block_in_a_job_lets_a_handlers_exception_pass(jobs):
-    files = [Path(line) for line in jobs.python(HOST / "list_job_modules.py").stdout.splitlines()]
+    files = [Path(line) for line in jobs.run("host/list_job_modules.py").stdout.splitlines()]
     unguarded = [
         f"{file.name}:{node.lineno}"
         for file in files

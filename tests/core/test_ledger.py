@@ -10,11 +10,11 @@ import torch.distributed.checkpoint as dcp
 from torch import save
 
 import torch_otel
+from support.models import both_recorders
 from support.waits import join
 from torch_otel import schema
 
 DELAY = 0.3
-both_recorders = pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
 
 
 class SlowToPickle:

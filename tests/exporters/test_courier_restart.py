@@ -5,19 +5,16 @@ import time
 import pytest
 
 from support import spans
-from support.jobs import ROOT
 from torch_otel_exporters.courier.batcher import Batcher
 from torch_otel_exporters.courier.writer import Writer
 from torch_otel_exporters.journal import Frame, Kind
 from torch_otel_exporters.records import SpanRecord
 from torch_otel_exporters.settings import CourierConfig
 
-PROGRAMS = ROOT / "tests/programs/exporters"
-
 
 def test_totals_go_on_in_one_series_that_never_falls(jobs, receivers):
     receiver = receivers().start()
-    result = jobs.python(PROGRAMS / "loses_couriers.py", env=receiver.env)
+    result = jobs.run("exporters/loses_couriers.py", env=receiver.env)
     assert result.stderr.count("restarted") == 3
     for requests in (receiver.requests, list(spans.requests_in(jobs.runs))):
         metrics = [m for _, m in spans.items(requests, "Metrics", "metrics") if m["name"] == "work"]
@@ -31,7 +28,7 @@ def test_totals_go_on_in_one_series_that_never_falls(jobs, receivers):
 
 
 def test_running_and_queued_tasks_are_done_once_by_the_next_courier(jobs):
-    assert "restarted" in jobs.python(PROGRAMS / "queues_tasks.py").stderr
+    assert "restarted" in jobs.run("exporters/queues_tasks.py").stderr
     assert sorted(span.name for span in jobs.spans) == ["queued", "running"]
 
 

@@ -72,7 +72,7 @@ def test_a_run_folder_loses_only_its_torn_lines(jobs, receivers, encode):
     folder = write_run(jobs.folder / "run", encode("\r\n".join(lines))[:-5])
     plain = write_run(jobs.folder / "plain", f"{lines[0]}\n{lines[2]}\n".encode())
 
-    report = json.loads(jobs.cli("report", folder, "--json").stdout)
+    report = jobs.report(folder)
     assert [(f["name"], f["compiles"]) for f in report["functions"]] == [(NAME, 2)]
     assert report["warnings"] == ["traces.v1.jsonl: 2 torn or damaged lines were left out"]
 
@@ -94,7 +94,7 @@ def test_a_run_folder_loses_only_its_torn_lines(jobs, receivers, encode):
 def test_a_line_of_invalid_bytes_loses_only_itself(jobs, encoding, invalid):
     before, after = f"\ufeff{compile_line(1)}\n", f"\n{compile_line(2)}\n"
     folder = write_run(jobs.runs, before.encode(encoding) + invalid + after.encode(encoding))
-    report = json.loads(jobs.cli("report", folder, "--json").stdout)
+    report = jobs.report(folder)
     assert report["compiles"] == 2
     assert report["warnings"] == ["traces.v1.jsonl: 1 torn or damaged lines were left out"]
 

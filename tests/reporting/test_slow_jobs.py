@@ -12,7 +12,7 @@ JOB = "reporting/slow_job.py"
 def report_of(jobs, *arguments, program=JOB):
     folder = jobs.folder / "-".join(("run", *arguments))
     jobs.run(program, *arguments, env={"TORCH_OTEL_OUTPUT_DIR": str(folder)})
-    return json.loads(jobs.cli("report", folder, "--json").stdout)
+    return jobs.report(folder)
 
 
 def steady_cost(report, reason):

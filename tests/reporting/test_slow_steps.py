@@ -1,7 +1,5 @@
 """Who caused a slow step, and where the run's time went."""
 
-import json
-
 import pytest
 
 import torch_otel
@@ -51,7 +49,7 @@ def test_ranks_that_all_waited_are_not_named(jobs):
 
 def test_the_categories_sum_to_the_wall_time(jobs):
     simulate(jobs.runs, {1: {"input_ms": 900}})
-    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    report = jobs.report()
     known = {name: round(seconds, 2) for name, seconds in report["time"].items() if seconds > 0.005}
     assert known == {"input": 0.3, "collective": 0.6, "work": 1.2}
     assert report["wall_seconds"] == pytest.approx(2.1, abs=0.001)
@@ -67,7 +65,7 @@ def test_a_restart_and_the_steps_taken_again_are_restart_time(jobs):
         rank.write(
             jobs.runs, {"torch.run.restart_count": attempt, "service.instance.id": str(attempt)}
         )
-    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    report = jobs.report()
     assert [report["time"]["work"], report["time"]["restart"]] == pytest.approx([6, 7], abs=0.01)
     assert [(f["kind"], f["steps_redone"]) for f in report["findings"]] == [("restart", 20)]
 

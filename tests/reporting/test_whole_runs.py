@@ -21,10 +21,6 @@ for _ in range(int(sys.argv[1])):
 """
 
 
-def report(jobs, path=None):
-    return json.loads(jobs.cli("report", path or jobs.runs, "--json").stdout)
-
-
 def run_ranks(jobs, **variables):
     for rank in "01":
         ids = {"RANK": rank, "WORLD_SIZE": "2", "TORCH_OTEL_RUN_ID": "r"}
@@ -69,17 +65,17 @@ def to_an_array(file):
 def test_one_ranks_files_are_read_wherever_and_however_they_are_kept(jobs, change):
     jobs.python("-c", STEPS, 7)  # an earlier run, which must stay apart
     files = run_ranks(jobs)
-    expected = report(jobs)
+    expected = jobs.report()
     for file in files:
         change(file)
     assert (expected["ranks"], expected["steps"]) == (2, 3)
-    assert report(jobs) | {"folder": 0} == expected | {"folder": 0}
+    assert jobs.report() | {"folder": 0} == expected | {"folder": 0}
 
 
 def test_a_damaged_packed_file_is_named(jobs):
     (traces, *_) = [file for file in run_ranks(jobs) if file.name.startswith("traces")]
     packed(lambda data: gzip.compress(data)[:-30], ".gz")(traces)
-    assert any("gzip data ends early" in warning for warning in report(jobs)["warnings"])
+    assert any("gzip data ends early" in warning for warning in jobs.report()["warnings"])
 
 
 def test_a_span_that_was_delivered_twice_counts_once(record, jobs):
@@ -88,16 +84,16 @@ def test_a_span_that_was_delivered_twice_counts_once(record, jobs):
         with torch_otel.step():
             torch.compile(lambda x: x + 1, backend="eager")(x)
     torch_otel.uninstrument()
-    expected = report(jobs)
+    expected = jobs.report()
     for file in jobs.runs.rglob("*.jsonl"):
         file.write_text(file.read_text() * 2)
-    assert report(jobs) == expected and expected["compiles"] == 2
+    assert jobs.report() == expected and expected["compiles"] == 2
 
 
 def test_the_steps_and_the_time_of_processes_that_follow_each_other_add_up(jobs):
     for steps in (10, 30):
         jobs.python("-c", STEPS, steps, env={"TORCH_OTEL_RUN_ID": "r"})
-    found = report(jobs)
+    found = jobs.report()
     assert found["steps"] == 40 and found["time"]["work"] >= 40 * 0.05
 
 
@@ -112,14 +108,14 @@ def test_ranks_that_are_given_one_instance_id_stay_apart(jobs):
     for file in jobs.runs.rglob("*.jsonl"):  # as a Collector's processor may make them
         text = file.read_text().replace("-rank0", "").replace("-rank1", "")
         file.write_text(text.replace("torch_otel.process.id", "dropped"))
-    assert (report(jobs)["ranks"], report(jobs)["steps"]) == (2, 3)
+    assert (jobs.report()["ranks"], jobs.report()["steps"]) == (2, 3)
 
 
 def test_a_ranks_own_subprocess_is_in_its_run_and_is_no_restart(jobs):
     helper = f"subprocess.run([sys.executable, '-c', {STEPS!r}, '2'], start_new_session=True)"
     (jobs.folder / "job.py").write_text(f"{STEPS}import subprocess\n{helper}")
     jobs.torchrun("job.py", 3)
-    found = report(jobs)
+    found = jobs.report()
     assert (found["ranks"], found["steps"], len(list(jobs.runs.iterdir()))) == (2, 3, 1)
     assert not jobs.findings("restart") and "leave out 4 steps" in found["warnings"][0]
 
@@ -141,5 +137,5 @@ def test_a_missing_rank_and_an_archive_that_cannot_be_read_are_named(jobs):
     for file in run_ranks(jobs):
         file.unlink()
     (jobs.runs / "r" / "node.tgz").write_bytes(gzip.compress(bytes(range(256)) * 9)[:10])
-    damage, missing = report(jobs)["warnings"]
+    damage, missing = jobs.report()["warnings"]
     assert damage.startswith("node.tgz: ") and missing.startswith("it has nothing from rank")

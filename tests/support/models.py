@@ -1,3 +1,6 @@
+"""Small functions and models to compile, and what differs between versions of torch."""
+
+import pytest
 import torch
 
 # Since 2.13 a frame with no cache entries makes no lookup.
@@ -5,6 +8,8 @@ FIRST_COMPILE_LOOKS_UP = torch.__version__ < (2, 13)
 # Torch 2.16 guards the methods that it inlines, and marks pre-graph bytecode only under a profiler.
 GUARDS_METHODS = torch.__version__ >= (2, 16)
 GUARDS_OVERRIDES = MARKS_ONLY_FOR_PROFILERS = torch.__version__ >= (2, 15)
+
+both_recorders = pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
 
 
 def compiled(function=None, **options):

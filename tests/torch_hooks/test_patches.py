@@ -3,11 +3,10 @@
 import logging
 import sys
 
-import pytest
 import torch
 
 import torch_otel
-from support.models import compiled, double
+from support.models import both_recorders, compiled, double
 from torch_otel import safety
 
 
@@ -33,7 +32,7 @@ def snapshot():
     }
 
 
-@pytest.mark.parametrize("native", [True, False])
+@both_recorders
 def test_uninstrument_restores_every_original(record, native):
     compiled(double)(torch.ones(2))
     before, finders = snapshot(), list(sys.meta_path)

@@ -6,16 +6,11 @@ import pytest
 
 from support import spans
 from support.findings import on_any_machine
-from support.jobs import PROGRAMS
+from support.jobs import PROGRAMS, line_of
 from support.receiver import wait_for
 from support.stalls import stalled_ranks
 
 FAULTY = PROGRAMS / "watchdog/faulty_rank.py"
-
-
-def place_of(program, marker):
-    lines = program.read_text().splitlines()
-    return f"{program}:{next(n for n, line in enumerate(lines, 1) if line.endswith(marker))}"
 
 
 def hang(jobs, receivers, fault):
@@ -41,7 +36,7 @@ def test_the_culprit_its_line_and_who_waits(jobs, receivers, fault):
     )
     (finding,) = jobs.findings("hang")
     assert (finding["rank"], finding["waiting_ranks"], finding["step"]) == (1, [0, 2], 12)
-    assert finding["location"] == place_of(FAULTY, f"stuck: {fault}")
+    assert finding["location"] == line_of(FAULTY, fault)
 
 
 @pytest.mark.integration
@@ -74,7 +69,7 @@ def test_a_compile_that_outlasts_the_timeout_is_the_cause(jobs):
 @pytest.mark.integration
 def test_a_restart_names_the_rank_that_failed_first(jobs):
     jobs.torchrun("--max-restarts", "1", FAULTY, "raise")
-    report = json.loads(jobs.cli("report", jobs.runs, "--json").stdout)
+    report = jobs.report()
     finding = on_any_machine(report["findings"])[0]
     assert (finding["kind"], finding["rank"], finding["steps_redone"]) == ("restart", 1, 12)
     assert "ValueError: corrupt shard" in finding["message"]
@@ -90,7 +85,7 @@ def test_where_py_spy_may_not_look_the_job_gives_its_own_stack(jobs):
     job = jobs.start(program, env={"PYTHONPATH": str(program.parent)})
     wait_for(lambda: stalled_ranks(spans.requests_in(jobs.runs)))
     (finding,) = jobs.findings("hang")
-    assert finding["location"] == place_of(program, "stuck: here")
+    assert finding["location"] == line_of(program, "stuck")
     assert "in-process, as py-spy failed" in finding["message"]
     jobs.finish(job)
     assert jobs.findings("hang") == []

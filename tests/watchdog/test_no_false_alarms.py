@@ -4,7 +4,7 @@ import pytest
 
 from support import spans
 from support.findings import on_any_machine
-from support.jobs import PROGRAMS
+from support.jobs import PROGRAMS, line_of
 from support.receiver import wait_for
 from support.waits import read_line
 
@@ -75,7 +75,7 @@ def test_ranks_that_raise_the_same_error_are_told_of_together(jobs):
     jobs.run(QUIET, "same error", status=1)
     (finding,) = jobs.findings("interrupted")
     assert finding["message"].startswith("Ranks 0-1 failed in step 5 (ValueError: bad config")
-    assert finding["rank"] is None and finding["location"].endswith("quiet_ranks.py:31")
+    assert finding["rank"] is None and finding["location"] == line_of(QUIET, "raised")
 
 
 @pytest.mark.integration
@@ -90,8 +90,8 @@ def test_a_rank_with_an_error_of_its_own_was_not_merely_stopped(jobs):
 )
 def test_a_failed_last_step_is_the_end_only_if_the_process_failed(jobs, ending):
     jobs.run("watchdog/endings.py", ending, status=int(ending.endswith("1")))
-    places = [finding["location"].rpartition("/")[2] for finding in jobs.findings("interrupted")]
-    assert places == (["endings.py:15"] if ending in FAILURES else [])
+    places = [finding["location"] for finding in jobs.findings("interrupted")]
+    assert places == ([line_of("watchdog/endings.py", "raised")] if ending in FAILURES else [])
 
 
 def test_a_live_server_whose_latest_request_failed_has_not_ended(jobs):

@@ -11,12 +11,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_otel
-from support.models import FIRST_COMPILE_LOOKS_UP, Net, broken, compiled, double
+from support.models import FIRST_COMPILE_LOOKS_UP, Net, both_recorders, broken, compiled, double
 from support.spans import Spans
 from support.waits import join
 
 X = torch.ones(2, 4)
-both_recorders = pytest.mark.parametrize("native", [True, False], ids=["native", "fallback"])
 
 
 @both_recorders

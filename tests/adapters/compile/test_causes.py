@@ -15,7 +15,7 @@ import torch_otel
 from support import spans
 from support.findings import on_any_machine
 from support.fixes import Fix
-from support.models import FIRST_COMPILE_LOOKS_UP, Block, Net, compiled, double
+from support.models import FIRST_COMPILE_LOOKS_UP, Block, Net, both_recorders, compiled, double
 from torch_otel.adapters.compile.cause import Aspect
 from torch_otel.adapters.compile.cause_text import describe, without_values
 from torch_otel.adapters.compile.guard_causes import classify
@@ -30,7 +30,7 @@ def last_cause():
     return record.cause, record.cause_detail
 
 
-@pytest.mark.parametrize("native", [True, False])
+@both_recorders
 def test_twelve_sizes_reach_the_limit(record, jobs, native):
     record(native_tap=native)
     function = compiled(double, dynamic=False)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_otel
-from support.models import MARKS_ONLY_FOR_PROFILERS, Net, compiled, double
+from support.models import MARKS_ONLY_FOR_PROFILERS, Net, both_recorders, compiled, double
 
 X = torch.ones(2, 4)
 
@@ -149,7 +149,7 @@ def test_steps_past_the_span_cap_are_folded(record):
     assert len(trace) <= 50 and found.named("torch.folded") and not found.orphans()
 
 
-@pytest.mark.parametrize("native", [True, False])
+@both_recorders
 def test_earlier_compiles_are_backdated_once(record, native):
     function = compiled(double)
     function(torch.ones(2))

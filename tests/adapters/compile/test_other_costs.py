@@ -2,7 +2,6 @@
 
 import getpass
 import importlib.util
-import json
 import os
 
 import pytest
@@ -13,7 +12,7 @@ from support.jobs import line_of
 def report_of(jobs, program, *arguments, **env):
     folder = jobs.folder / f"run-{len(list(jobs.folder.glob('run-*')))}"
     output = jobs.run(program, *arguments, env={"TORCH_OTEL_OUTPUT_DIR": str(folder), **env}).stdout
-    return json.loads(jobs.cli("report", folder, "--json").stdout), output
+    return jobs.report(folder), output
 
 
 def of_kind(report, kind):

@@ -12,7 +12,7 @@ import torch
 from opentelemetry.sdk.trace import TracerProvider
 
 import torch_otel
-from support.models import compiled, double
+from support.models import both_recorders, compiled, double
 from support.receiver import wait_for
 from support.waits import join, outlast_everything_since, read_line
 from torch_otel.adapters.profile import on_demand
@@ -33,7 +33,7 @@ def profiled_steps(found):
     return [span["torch.step.number"] for span in found.named("torch.step") if span.trace in traces]
 
 
-@pytest.mark.parametrize("native", [True, False])
+@both_recorders
 def test_dynamos_events_appear_once_with_operators_inside(record, native):
     record(native_tap=native)
     function = compiled(sine)

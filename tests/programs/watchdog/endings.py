@@ -12,7 +12,7 @@ def train():
     for number in range(5):
         with torch_otel.step():
             if number == 4:
-                raise ValueError("converged")
+                raise ValueError("converged")  # line: raised
 
 
 def main(ending):

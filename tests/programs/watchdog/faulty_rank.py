@@ -39,9 +39,9 @@ def stuck_backend(*_):
 
 def misbehave():
     if fault == "lock":
-        threading.Event().wait()  # stuck: lock
+        threading.Event().wait()  # line: lock
     elif fault == "gil":
-        ctypes.PyDLL(None).sleep(600)  # stuck: gil
+        ctypes.PyDLL(None).sleep(600)  # line: gil
     elif fault == "mismatch":
         dist.broadcast(torch.ones(3), 0, group=group)
     elif fault == "checkpoint":

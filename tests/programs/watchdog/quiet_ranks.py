@@ -28,13 +28,13 @@ def train(rank, case):
         dist.barrier()
         optimizer.step()
     if case == "same error":
-        raise ValueError(f"bad config on rank {rank}")  # raised
+        raise ValueError(f"bad config on rank {rank}")  # line: raised
     if case == "other errors":
         raise (KeyError, ValueError)[rank]("bad config")
     while rank == 0 and case == "evaluates":
         weight @ weight
     if rank == 0:
-        threading.Event().wait()  # stuck
+        threading.Event().wait()
     dist.barrier(group)
 
 

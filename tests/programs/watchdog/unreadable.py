@@ -8,4 +8,4 @@ from torch_otel.core.output import output
 output.WATCHER = "watcher_without_permission:JobWatcher"
 torch_otel.instrument()
 with torch_otel.step():
-    sys.stdin.readline()  # stuck: here
+    sys.stdin.readline()  # line: stuck
