@@ -69,7 +69,7 @@ class EndingWatch:
         uvicorn does once it has shut down.
         """
 
-        def note_signal(number: object = None) -> None:
+        def note_signal(number: int = 0) -> None:
             if number in _REQUESTS_TO_STOP and signal.getsignal(number) == signal.SIG_DFL:
                 stops_itself()
 
