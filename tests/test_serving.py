@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
+from opentelemetry import context
 from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 from opentelemetry.sdk.resources import Resource
@@ -158,6 +159,13 @@ def test_a_request_that_has_ended_gives_later_steps_no_route_and_training_takes_
     report = jobs.report()
     assert [(row["route"], row["steps"]) for row in report["routes"]] == [("GET /health", 1)]
     assert not report["steps_are_requests"]
+
+
+def test_a_request_leaves_its_threads_context_as_it_was(record):
+    record()
+    before = context.get_current()
+    serve(new_provider(), 2)
+    assert context.get_current() is before and record.total("torch.step.duration") == 2
 
 
 def test_requests_of_varied_size_are_not_slow_and_a_real_stall_is(jobs):

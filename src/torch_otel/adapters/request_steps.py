@@ -71,10 +71,9 @@ class RequestSteps(Adapter):
             step = self._steps.begin(None, request=Context({**noted, SPAN_KEY: span}))
             step.is_request, step.attributes = True, {schema.STEP_SOURCE: "request"}
             noted[STEP_KEY] = step.token
-        span.end = functools.partial(_end, request, step)
-        # This is never detached, since the span may end in another task. The server drops it with
-        # the request's task, or when it leaves the context that it made for the request.
-        context.attach(Context(noted))
+        inside = Context(noted)
+        span.end = functools.partial(_end, request, step, current, inside)
+        context.attach(inside)
 
     def _stop_making_steps(self) -> None:
         self._steps.starting_explicit.include(self._stop_making_steps, False)
@@ -84,8 +83,19 @@ class RequestSteps(Adapter):
                 step.finish_as_no_step()
 
 
-def _end(request: Request, step: Step | None, *arguments: Any, **options: Any) -> None:
+def _end(
+    request: Request,
+    step: Step | None,
+    before: Context,
+    inside: Context,
+    *arguments: Any,
+    **options: Any,
+) -> None:
     vars(request.span).pop("end", None)
+    # The span may end in another task, or under a later context. The server then drops ours with
+    # the request's task, or when it leaves the context that it made for the request.
+    if context.current() is inside:
+        context.attach(before)
     request.end_time = clock.now()
     if step and not step.ended:
         safety.shielded(step.leave)(None)
