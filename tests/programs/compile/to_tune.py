@@ -4,6 +4,7 @@ import itertools
 import os
 import pathlib
 import sys
+import time
 
 import torch
 
@@ -38,5 +39,6 @@ try:
         if "RANK" in os.environ:
             torch.distributed.all_reduce(torch.ones(1))
         optimizer.step()
+        time.sleep(0.05)  # so that a busy machine does not make one trial's steps the slower ones
 finally:
     pathlib.Path("model").touch()
