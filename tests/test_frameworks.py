@@ -130,4 +130,5 @@ def test_the_demo_finds_its_three_troubles(jobs):
     assert blamed >= {("straggler", 1, "work"), ("slow_steps", 0, "input"), ("rank_stall", 0, None)}
     assert "It spends the extra time at " in report and "(json.dumps)" in report
     assert "60 steps" in report and "a batch had 13 rows instead of 16" in report
-    assert "torch.compiler.config.dynamic_sources +=" in report
+    # Whether the setting is kept depends on measured times, but its graphs and results do not.
+    assert re.search(r"^\+ dynamic_sources +1 +0 .* same", report, re.MULTILINE)

@@ -9,7 +9,9 @@ import pytest
 
 from support.jobs import PROGRAMS
 from support.receiver import wait_for
+from torch_otel._torch.settings import Setting
 from torch_otel.reporting import payback
+from torch_otel.tuning import search
 from torch_otel.tuning.measures import Trial
 
 PROGRAM = PROGRAMS / "compile/to_tune.py"
@@ -95,6 +97,23 @@ def test_a_difference_within_the_noise_is_no_change():
     assert [trial(*[t] * 10).speed_against(steady) for t in (0.8, 1.05, 1.2)] == [-1, 0, 1]
     assert trial(0.5, 0.9, 1.3, 1.7, 2.1).speed_against(steady) == 0
     assert trial(*[1.0] * 9, 50.0).speed_against(steady) == 0
+
+
+@pytest.mark.parametrize(("cause", "is_kept"), [("machine", True), ("setting", False)])
+def test_slower_steps_are_held_against_a_setting_only_if_it_causes_them(cause, is_kept):
+    setting, names = Setting("torch._dynamo.config.capture_scalar_outputs", "True"), []
+
+    def run(name, chosen):
+        names.append(name)
+        is_slow = len(names) > 2 if cause == "machine" else bool(chosen)
+        graphs = 0 if chosen is None else 2 - len(chosen)
+        times = (3.0 if is_slow else 1.0,) * 10
+        return Trial(name, chosen or [], None, graphs, 0, 0, graphs, "step", times, (), (setting,))
+
+    outcome = search.search(run)
+    assert outcome.best.settings == [setting] * is_kept
+    assert outcome.best.speed_against(outcome.eager) == 0
+    assert [trial.name for trial, _ in outcome.trials] == names
 
 
 def test_whether_compiling_pays():

@@ -127,7 +127,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not command:
         raise CommandError("usage: torch-otel tune [--json] [--steps N] COMMAND...")
     complain(
-        f"this runs `{shlex.join(command)}` several times, {search.MOST_TRIALS + 1} at most. "
+        f"this runs `{shlex.join(command)}` several times, {search.MOST_TRIALS} at most. "
         "Whatever it writes, it writes each time. Press Ctrl-C to stop."
     )
     for stop in (signal.SIGTERM, signal.SIGHUP):  # a trial is in a session of its own

@@ -7,7 +7,8 @@ from .._torch import settings
 from .._torch.settings import Setting
 from .measures import Trial
 
-MOST_TRIALS = 14
+MOST_TRIALS = 17
+_MOST_FOR_A_SETTING = 4  # its own, two repeats, and the eager one again
 RunTrial = Callable[[str, list[Setting] | None], Trial]
 
 
@@ -51,18 +52,25 @@ def search(run: RunTrial) -> Outcome:
     eager = run("eager", None)
     trials, tried = [(first, ""), (eager, "")], {frozenset[Setting]()}
     is_comparable = first.has_results_of(eager) is not False
-    while len(trials) < MOST_TRIALS and (added := _candidates(best, tried)):
+    while len(trials) + _MOST_FOR_A_SETTING <= MOST_TRIALS and (added := _candidates(best, tried)):
         chosen = settings.merged([*best.settings, *added])
         tried.add(frozenset(chosen))
         trial = run("+ " + ", ".join(name.rpartition(".")[2] for name, _ in added), chosen)
+        reference = best
         if trial.graphs < best.graphs and not trial.error and not _helps(trial, best):
-            trials.append((trial, "slower, which may be chance"))
+            # The machine may have become busy, so both sides are measured again.
+            repeated = run(f"{best.name.removesuffix(', again')}, again", best.settings)
+            trials += [(trial, "slower, which may be chance"), (repeated, "")]
+            reference = best if repeated.error else repeated
             trial = run(f"{trial.name}, again", chosen)
-        helps = _helps(trial, best)
+        helps = _helps(trial, reference)
         if helps and is_comparable and trial.has_results_of(first) is False:
             trials.append((trial, "dropped, as its results differ"))
         elif helps:
             trials.append((trial, "kept"))
+            if reference.speed_against(best):  # the eager time is then out of date too
+                eager = run("eager, again", None)
+                trials.append((eager, ""))
             best = trial
         else:
             trials.append((trial, "" if trial.error else "dropped, as it does not help"))
