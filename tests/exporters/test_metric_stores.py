@@ -55,6 +55,7 @@ def store(tmp_path):
         "-opentelemetry.usePrometheusNaming",
         "-search.latencyOffset=0s",
         "-search.disableCache",
+        "-search.maxQueryLen=1000000",  # an alert is long once its recording rules are written out
     ]
     with subprocess.Popen([shutil.which("victoria-metrics"), *flags]) as server:
         try:
@@ -70,16 +71,29 @@ def ask(store, query, at=None):
     return answer["data"]["result"]
 
 
-def alerts():
-    """Each alert's expression, with the recording rules that it uses written out."""
+def written_out(query, recorded):
+    """No rules run in this store, so each use of one becomes its expression, narrowed alike."""
+
+    def expression(use):
+        text = f"({recorded[use[1]]})"
+        for label, operator, value in re.findall(r'(\w+)([=!][=~]?)(".*?")', use[2] or ""):
+            function = "label_mismatch" if operator.startswith("!") else "label_match"
+            text = f'{function}({text}, "{label}", {value})'
+        return text
+
+    return re.sub(r"(torch:[\w:]+)(\{.*?\})?", expression, query)
+
+
+def rules():
+    """The recording rules and the alerts, each with the recording rules that it uses written out."""
     import yaml
 
     groups = yaml.safe_load((STACK / "alerts.yaml").read_text())["groups"]
     recorded, found = {}, {}
     for rule in (rule for group in groups for rule in group["rules"]):
-        expression = re.sub(r"torch:[\w:]+", lambda name: f"({recorded[name[0]]})", rule["expr"])
+        expression = written_out(rule["expr"], recorded)
         (recorded if "record" in rule else found)[rule.get("record") or rule["alert"]] = expression
-    return found
+    return recorded, found
 
 
 @pytest.mark.launchers
@@ -94,8 +108,14 @@ def test_every_query_and_alert_on_victoria_metrics(jobs, store, way):
         return len(ask(store, "torch_step_duration_seconds_count == 40")) == 2
 
     wait_for(has_both_ranks)
-    empty = {title for title, query in prometheus.panel_queries("r") if not ask(store, query)}
-    # This job has no GPU, cache or loss. Only a courier sees compiles and stalls while they last.
+    recorded, alerts = rules()
+    empty = {
+        title
+        for title, query in prometheus.panel_queries("r")
+        if not ask(store, written_out(query, recorded))
+    }
+    # This job has no GPU, cache, loss or collective.
+    # Only a courier sees compiles and stalls while they last.
     passing = {"Long compiles running now", "Ranks that make no progress"}
     passing |= {"Work in a step by phase"}
     if way == "provider":
@@ -106,9 +126,14 @@ def test_every_query_and_alert_on_victoria_metrics(jobs, store, way):
         "Telemetry dropped",
         "Tokens a second",
         "Stuck requests",
+        "Own work by pipeline stage",
+        "Own work against the stage's median, slowest ranks",
+        "Time in collectives, on the rank that waits least",
         "Processes that cannot measure something",
     }
-    firing = {name: found for name, query in alerts().items() if (found := ask(store, query))}
+    firing = {name: found for name, query in alerts.items() if (found := ask(store, query))}
+    # That alert must hold for ten minutes. In this job's four seconds, one pause can tip it.
+    firing.pop("TorchStraggler", None)
     assert firing.keys() == {"TorchRecompilingAfterWarmup", "TorchEagerFallback"}
     ranks = {r["metric"]["torch_distributed_rank"] for r in firing["TorchRecompilingAfterWarmup"]}
     assert ranks == {"0", "8"}
@@ -131,6 +156,6 @@ def test_an_old_recompile_does_not_fire_again_after_a_gap(store):
 
     def firing():
         requests.get(f"{store}/internal/force_flush", timeout=60)
-        return ask(store, alerts()["TorchRecompilingAfterWarmup"], now)
+        return ask(store, rules()[1]["TorchRecompilingAfterWarmup"], now)
 
     assert [result["metric"]["torch_run_id"] for result in wait_for(firing)] == ["new"]
