@@ -66,6 +66,7 @@ def test_a_job_that_is_killed_with_its_couriers_names_its_last_step(jobs, name):
 def test_two_ray_fits_share_a_run_and_no_trace(jobs):
     jobs.finish(jobs.launch(*RUN, "python", FOLDER / "ray_fits.py", 2))
     assert_one_run(jobs, starts=2)
+    assert not jobs.findings("interrupted")
 
 
 def test_two_agents_agree_on_the_attempt_after_an_elastic_restart(jobs):

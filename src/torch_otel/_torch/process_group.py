@@ -30,11 +30,14 @@ def backend_names() -> set[str]:
     return names
 
 
-def watch(patches: Patches, made: Callable[[], object]) -> None:
-    """`made` runs inside `init_process_group`, where the store has just been seen to work."""
+def watch(patches: Patches, changed: Callable[[], object]) -> None:
+    """`changed` runs inside `init_process_group`, where the store has just been seen to work.
+
+    It runs inside `destroy_process_group` too.
+    """
     if c10d := _c10d():
         with patches.feature("run ids from the process group"):
-            patches.observe(c10d, "_update_default_pg", after=lambda *_: made())
+            patches.observe(c10d, "_update_default_pg", after=lambda *_: changed())
 
 
 def agree(key: str, proposal: str, gives_way: bool) -> str | None:
