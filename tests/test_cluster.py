@@ -59,9 +59,11 @@ def test_a_slow_device_is_named_however_its_peer_waits(jobs, device, model, env)
 @only_simulated
 def test_a_collective_that_work_hides_costs_nothing(jobs, device):
     cluster.run(jobs, ranks=2, model="overlapped", sync=0, steps=30)
-    waited, under_way = medians(jobs, 0, "torch.step.time.collective", "torch.device.collective")
-    assert waited < 0.001 and not jobs.findings("straggler")
-    assert under_way == pytest.approx(0.01, abs=0.002) or torch.__version__ >= (2, 15)
+    keys = "torch.step.time.collective", "torch.device.collective"
+    waited, under_way = zip(*(medians(jobs, rank, *keys) for rank in (0, 1)), strict=True)
+    assert max(waited) < 0.001 and not jobs.findings("straggler")
+    # The rank that happened to start first keeps its lead, so its collectives last that much longer.
+    assert min(under_way) == pytest.approx(0.01, abs=0.002) or torch.__version__ >= (2, 15)
 
 
 def test_phases_are_in_device_time(jobs, device):
