@@ -25,7 +25,7 @@ import torch_otel
 from support import spans
 from support.backends import is_listening
 from support.findings import on_any_machine
-from support.jobs import PROGRAMS, TIMEOUT, couriers_of, line_of
+from support.jobs import PROGRAMS, TIMEOUT, line_of
 from support.models import compiled, double
 from support.receiver import free_port, wait_for
 from support.simulation import Rank
@@ -305,8 +305,7 @@ def test_an_unedited_server_under_opentelemetry_instrument(jobs, receivers):
 @pytest.mark.parametrize(("name", "kinds"), [("SIGTERM", []), ("SIGSEGV", ["interrupted"])])
 def test_a_server_that_is_stopped_between_requests_has_not_died(jobs, name, kinds):
     job = jobs.start("serving/stopped_server.py", name)
-    wait_for(lambda: not couriers_of(job.pid) and jobs.runs.exists())  # it is collected only then
-    jobs.finish(job, None)
+    jobs.finish_after_courier(job, None)
     found = on_any_machine(jobs.findings())
     assert [(f["kind"], f["seconds"]) for f in found] == [(kind, 0) for kind in kinds]
     assert ": 2 requests, 0 compiles" in jobs.cli("report", jobs.runs).stdout

@@ -47,6 +47,13 @@ class Jobs:
         assert "internal error" not in err, err
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
+    def finish_after_courier(self, process, status=0):
+        """Leave the ended job uncollected until its courier, which reads its status, has gone."""
+        from .receiver import wait_for
+
+        wait_for(lambda: self.runs.exists() and not couriers_of(process.pid))
+        return self.finish(process, status)
+
     def run(self, program, *arguments, env=None, status=0):
         return self.finish(self.start(program, *arguments, env=env), status)
 

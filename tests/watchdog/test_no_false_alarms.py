@@ -6,7 +6,7 @@ import pytest
 
 from support import spans
 from support.findings import on_any_machine
-from support.jobs import PROGRAMS, couriers_of, line_of
+from support.jobs import PROGRAMS, line_of
 from support.receiver import wait_for
 from support.waits import read_line
 
@@ -109,6 +109,5 @@ def test_a_live_server_whose_latest_request_failed_has_not_ended(jobs):
 def test_a_ray_worker_that_is_killed_has_died_unless_its_function_returned(jobs, ending, steps):
     variables = {"RAY_JOB_ID": "1", "GLOO_SOCKET_IFNAME": "lo"}
     job = jobs.start("watchdog/killed_worker.py", ending, steps, env=variables)
-    wait_for(lambda: jobs.runs.exists() and not couriers_of(job.pid))
-    jobs.finish(job, -signal.SIGKILL)
+    jobs.finish_after_courier(job, -signal.SIGKILL)
     assert bool(jobs.findings("interrupted")) == (ending != "returns")
