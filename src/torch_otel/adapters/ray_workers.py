@@ -7,7 +7,6 @@ whether it succeeded. The sign of success is that its last act was `flush()`.
 import sys
 import threading
 
-from .._torch import process_group
 from ..core.services import Adapter, Services
 from ..core.steps.open_work import Fate
 
@@ -23,9 +22,7 @@ class RayWorkers(Adapter):
         if services.output.identity.launcher == "ray":
             services.steps.starting.add(self._step_starts)
             # Ray destroys the process group just before the kill, which a tick could miss.
-            services.torch_imported.add(
-                lambda: process_group.watch(services.patches, self._look_for_the_end)
-            )
+            services.process_group_changed.add(self._look_for_the_end)
 
     def _step_starts(self, is_explicit: bool) -> None:
         self._stepping_thread = threading.get_ident()

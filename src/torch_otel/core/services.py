@@ -47,6 +47,7 @@ class Services:
         # We never import torch ourselves, so hooks wait for these two.
         self.torch_imported: Subscribers[[]] = Subscribers()
         self.dynamo_imported: Subscribers[[]] = Subscribers()
+        self.process_group_changed: Subscribers[[]] = Subscribers()  # it was made or destroyed
         self.identity_changed: Subscribers[[]] = Subscribers()  # also once at the start
         self.optimizer_made: Subscribers[[]] = Subscribers()  # before its automatic step begins
         self.compile_starting: Subscribers[[]] = Subscribers()  # of a frame, before any span

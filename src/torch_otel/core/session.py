@@ -49,7 +49,10 @@ class Session:
         services = self.services
         services.torch_imported.add(services.recorders.start)
         services.torch_imported.add(lambda: services.device.watch_captures(services.patches))
-        services.torch_imported.add(lambda: process_group.watch(services.patches, self._learn_rank))
+        services.torch_imported.add(
+            lambda: process_group.watch(services.patches, services.process_group_changed.notify)
+        )
+        services.process_group_changed.add(self._learn_rank)
         services.dynamo_imported.add(services.recorders.hook_dynamo)
         services.recorders.replacing.add(services.steps.use)
         self._ending.watch(services.patches, self._leave_on_purpose, self._flush_before_signal)

@@ -69,7 +69,8 @@ class Fate(enum.IntEnum):
 
     UNWATCHED = 0  # nothing, unless some work is open
     MUST_END_IN_ORDER = 1  # it has died
-    LEAVES_ON_PURPOSE = 2  # it has called `os._exit(0)`, or is becoming another program
+    # It has called `os._exit(0)`, is becoming another program, or is a Ray worker that has finished.
+    LEAVES_ON_PURPOSE = 2
 
 
 class Status(NamedTuple):
